@@ -147,17 +147,12 @@ FAULTS = {
         "not emulated",
     ),
 }
-each_fault = pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-
-
-@each_fault
-def test_the_fault_still_applies(fault):
-    assert (ROOT / fault.path).read_text().count(fault.right) == 1
 
 
 @pytest.mark.exhaustive
-@each_fault
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_the_fault_is_caught(fault, tmp_path):
+    assert (ROOT / fault.path).read_text().count(fault.right) == 1, "the fault no longer applies"
     copy = tmp_path / "project"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "results"))
     (ROOT / ".emulator_cache").mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.conv.problems import Backend
-from tests.harness.cuda_emulator import emulate
+from tests.harness.gpu import emulate
 from tests.harness.targets import H100
 
 REFERENCE = pytest.param(Backend("reference"), id="reference")

@@ -8,7 +8,7 @@ import torch
 from lswm_kernels import fft_conv
 from lswm_kernels.conv import backends
 from tests.conv.problems import ROWS, TAPS, Backend, assert_accurate, random_problem
-from tests.harness.cuda_emulator import emulate
+from tests.harness.gpu import emulate
 
 CPU = torch.device("cpu")
 

@@ -1,10 +1,10 @@
 """Fixtures that run a test on each backend: emulated here, and for real where there is a GPU."""
 
 import contextlib
-import importlib
 
 import pytest
 
+from tests.harness.gpu import emulate
 from tests.recurrence.problems import Backend
 
 CPU = pytest.param(Backend("cpu"), id="cpu")
@@ -17,15 +17,10 @@ ON_GPU = [
     pytest.param(Backend(name, "cuda"), id=f"{name}-gpu", marks=pytest.mark.gpu)
     for name in ("triton", "cuda")
 ]
-HARNESSES = {"triton": "triton_interpreter", "cuda": "cuda_emulator"}
 
 
 def running(backend):
-    if not backend.emulated:
-        return contextlib.nullcontext()
-    if backend.name == "triton":
-        pytest.importorskip("triton")
-    return importlib.import_module(f"tests.harness.{HARNESSES[backend.name]}").emulate()
+    return emulate() if backend.emulated else contextlib.nullcontext()
 
 
 def backend_fixture(name, params):

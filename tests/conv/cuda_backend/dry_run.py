@@ -7,7 +7,7 @@ import torch
 from lswm_kernels.conv.backends import cuda
 from lswm_kernels.conv.backends.contract import Gradients, Operands
 from lswm_kernels.runtime.cuda import driver
-from tests.harness.cuda_emulator import emulate
+from tests.harness.gpu import emulate
 
 
 def launches(limits, shape, taps=None, dtype=torch.bfloat16, circular=False):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.conv.problems import OPTIONAL, ROWS, Backend, random_problem
-from tests.harness.cuda_emulator import emulate
+from tests.harness.gpu import emulate
 from tests.harness.targets import H100, RTX_4090
 
 FIRST_THREE_PASS = 15

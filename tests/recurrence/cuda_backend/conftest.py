@@ -7,7 +7,7 @@ import torch
 
 from lswm_kernels.recurrence.backends import cuda
 from lswm_kernels.runtime import devices
-from tests.harness.cuda_emulator import emulate
+from tests.harness.gpu import emulate
 from tests.recurrence.cuda_backend.variants import one_team
 from tests.recurrence.problems import Backend
 

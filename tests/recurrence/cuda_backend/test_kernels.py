@@ -7,7 +7,7 @@ from torch import bfloat16, float16, float32
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.backends import cuda
 from lswm_kernels.recurrence.backends.contract import Control, empty_saved
-from tests.harness.cuda_emulator import emulate
+from tests.harness.gpu import emulate
 from tests.harness.targets import A100, H100, NVIDIA, RTX_4090
 from tests.recurrence.cuda_backend.variants import Variant, one_team, variants
 from tests.recurrence.problems import (

@@ -9,7 +9,7 @@ from torch import bfloat16, float16, float32
 from lswm_kernels.recurrence import backends
 from lswm_kernels.recurrence.backends import cuda
 from lswm_kernels.recurrence.backends.cuda import plan
-from tests.harness.cuda_emulator import emulate
+from tests.harness.gpu import emulate
 from tests.harness.targets import A100, H100, MI300X, NVIDIA, RTX_5090
 from tests.recurrence.cuda_backend.variants import variants
 
