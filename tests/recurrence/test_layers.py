@@ -244,15 +244,6 @@ def test_copies_pickles_and_leaves_the_meta_device():
         assert torch.equal(twin(x)[0], layer(x)[0])
 
 
-def test_a_stored_state_dict_opens_whole():
-    """The file was written by release 0.1 and is never rewritten."""
-    stored = torch.load(DATA / "lswm_0_1.pt", weights_only=True)
-    models = nn.ModuleList([LSWM(3, 4, 2, heads=2, bidirectional=True), LSWMEncoder(5, 4)])
-    models.load_state_dict(stored["state_dict"])
-    assert relative_error(models[0](stored["x"])[0], stored["y"]) < 1e-5
-    assert relative_error(models[1](stored["tokens"]), stored["encoded"]) < 1e-5
-
-
 def test_encoder_reads_each_row_to_its_length():
     encoder = LSWMEncoder(9, 4, num_layers=2, bidirectional=True, dtype=torch.float64)
     tokens = torch.randint(9, (2, 6))

@@ -1,0 +1,88 @@
+"""What users stored with release 0.1 opens whole, and gives the results that it gave.
+
+That release wrote the files, under torch 2.14. They are never rewritten.
+"""
+
+import pytest
+import torch
+from torch import nn
+
+from lswm_kernels import LSWM, LSWMEncoder, LSWMState
+from lswm_kernels.accuracy import relative_error
+from tests.recurrence.problems import DATA
+
+RELEASE = DATA / "recurrence_0_1"
+LAYERS = torch.load(RELEASE / "layers.pt")
+ENCODERS = torch.load(RELEASE / "encoders.pt")
+EXPORTED_CALLS = torch.load(RELEASE / "exported_calls.pt")
+
+# A plain dict has no metadata, like a checkpoint that went through safetensors.
+with_and_without_metadata = pytest.mark.parametrize(
+    "stored_as", [lambda state_dict: state_dict, dict], ids=["metadata", "plain"]
+)
+
+
+def assert_gives(outputs, expected):
+    y, state = outputs
+    assert isinstance(state, LSWMState)
+    assert relative_error(y, expected["y"]) < 1e-5
+    assert relative_error(torch.stack(state), expected["state"]) < 1e-5
+
+
+@with_and_without_metadata
+@pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
+def test_layers(case, stored_as):
+    layer, resaved = LSWM(**case["options"]).eval(), LSWM(**case["options"]).eval()
+    layer.load_state_dict(stored_as(case["state_dict"]))
+    resaved.load_state_dict(stored_as(layer.state_dict()))
+    for model in (layer, resaved):
+        assert_gives(model(case["x"]), case["whole"])
+        assert_gives(model(case["x"], **case["masks"]), case["masked"])
+
+
+@with_and_without_metadata
+@pytest.mark.parametrize("case", ENCODERS.values(), ids=ENCODERS)
+def test_encoders(case, stored_as):
+    encoder = LSWMEncoder(**case["options"])
+    encoder.load_state_dict(stored_as(case["state_dict"]))
+    assert relative_error(encoder(case["tokens"]), case["whole"]) < 1e-5
+    assert relative_error(encoder(case["tokens"], case["lengths"]), case["masked"]) < 1e-5
+
+
+def test_layers_inside_another_model():
+    stored = torch.load(DATA / "lswm_0_1.pt")
+    models = nn.ModuleList([LSWM(3, 4, 2, heads=2, bidirectional=True), LSWMEncoder(5, 4)])
+    models.load_state_dict(stored["state_dict"])
+    assert relative_error(models[0](stored["x"])[0], stored["y"]) < 1e-5
+    assert relative_error(models[1](stored["tokens"]), stored["encoded"]) < 1e-5
+
+
+def test_training_goes_on_from_a_state_and_an_optimiser():
+    stored = torch.load(RELEASE / "stream.pt")
+    layer = LSWM(**stored["options"])
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer.load_state_dict(stored["state_dict"]), optimizer.load_state_dict(stored["optimizer"])
+    outputs = layer(stored["x"], stored["state"])
+    assert_gives(outputs, stored["next"])
+    outputs[0].square().sum().backward()
+    optimizer.step()
+    assert_gives(layer(stored["x"], stored["state"]), stored["trained"])
+
+
+def test_a_whole_pickled_layer():
+    stored = torch.load(RELEASE / "pickled.pt", weights_only=False)
+    assert_gives(stored["layer"](stored["x"]), stored["whole"])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch reads no newer release's programs")
+@pytest.mark.parametrize("name", EXPORTED_CALLS)
+def test_exported_programs(name):
+    program, call = torch.export.load(RELEASE / f"{name}.pt2").module(), EXPORTED_CALLS[name]
+    x, *others = call["args"]
+    if not x.is_floating_point():
+        assert relative_error(program(x, *others), call["y"]) < 1e-5
+        return
+    x = x.clone().requires_grad_()
+    outputs = program(x, *others, **call["kwargs"])
+    assert_gives(outputs, call)
+    assert relative_error(torch.autograd.grad(outputs[0].square().sum(), x)[0], call["dx"]) < 1e-4
