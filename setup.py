@@ -14,8 +14,11 @@ from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden"]
+if os.name == "nt":
+    # MinGW misaligns AVX vectors on the stack (GCC bug 54412), and Python would not find its DLLs.
+    FLAGS += ["-Wa,-muse-unaligned-vector-move", "-static"]
 INSTRUCTION_SETS = {"baseline": []}
-if platform.machine() == "x86_64":
+if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]
 

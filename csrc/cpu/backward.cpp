@@ -1,5 +1,5 @@
-// The backward sweep. Each step records its errors and operands on a short tape. When the tape is
-// full, and still in cache, one product per matrix adds it to the weight's gradient.
+// The backward sweep. Each step records its gradients and operands on a short tape. When the tape
+// is full, and still in cache, one product per matrix adds it to the weight's gradient.
 
 #include <cmath>
 
@@ -48,6 +48,7 @@ class BackwardBlock {
     carried_.load(call_.dfinal_state);
     int64_t recorded = 0;
     for (int64_t t = call_.sweep.steps - 1; t >= 0; --t) {
+      threads.report_work(block_.multiply_adds_per_step());
       const Step step{t, block_.live_rows(t), recorded};
       if (!call_.sweep.split_features && t > 1) look_ahead(t - 1, step.live_rows);
       threads.share(all_panels, [&](Range panels) { through_hidden(step, features(panels)); });
@@ -105,7 +106,7 @@ class BackwardBlock {
 
   void apply_transposed(int matrix, Step step, Range panels) {
     multiply(errors_[matrix].from_row(step.tape_row), step.live_rows,
-             packed_[block_.head * kMatrices + matrix], width_, panels, products_[matrix],
+             packed_[block_.head_in_wave * kMatrices + matrix], width_, panels, products_[matrix],
              [&] { prefetcher_.request_some(); });
   }
 
@@ -210,11 +211,11 @@ class BackwardBlock {
 };
 
 template <class T>
-void store_parameter_gradients(const LswmBackward& call, const ParameterSums<T>& sums,
+void store_parameter_gradients(const LswmBackward& call, const ParameterSums<T>& sums, Range heads,
                                Threads threads) {
   const LswmSweep& sweep = call.sweep;
-  for_each_weight_panel<T>(sweep, threads, [&](int64_t matrix, int64_t offset, Range features) {
-    const int64_t first = matrix / kMatrices * sweep.row_groups * kMatrices + matrix % kMatrices;
+  for_each_weight_panel<T>(sweep, heads, threads, [&](int64_t own, int64_t matrix, Range features) {
+    const int64_t first = own / kMatrices * sweep.row_groups * kMatrices + own % kMatrices;
     const auto store_row = [&](const Matrices<T>& parts, int64_t row, T* to) {
       for_each_vector<T>(features, [&](int64_t j, auto access) {
         Vector<T> sum{};
@@ -223,35 +224,36 @@ void store_parameter_gradients(const LswmBackward& call, const ParameterSums<T>&
       });
     };
     for (int64_t row = 0; row < sweep.width; ++row) {
-      store_row(sums.weight, row, static_cast<T*>(call.dweight) + offset + row * sweep.width);
+      store_row(sums.weight, row,
+                static_cast<T*>(call.dweight) + (matrix * sweep.width + row) * sweep.width);
     }
     store_row(sums.bias, 0, static_cast<T*>(call.dbias) + matrix * sweep.width);
   });
 }
 
 template <class T>
-void backward(const LswmBackward& call, Threads threads) {
+void backward(const LswmBackward& call, Range heads, Threads threads) {
   const LswmSweep& sweep = call.sweep;
-  prefer_huge_pages(sweep, call.dx);
-
-  const Matrices<T> packed(sweep.heads * kMatrices, sweep.width);
-  for_each_weight_panel<T>(sweep, threads, [&](int64_t matrix, int64_t offset, Range features) {
-    pack(static_cast<const T*>(sweep.weight) + offset, sweep.width, features, packed[matrix]);
+  const Matrices<T> packed(heads.size() * kMatrices, sweep.width);
+  for_each_weight_panel<T>(sweep, heads, threads, [&](int64_t own, int64_t matrix, Range features) {
+    pack(weight_matrix<T>(sweep, matrix), sweep.width, features, packed[own]);
   });
 
-  const int64_t summed = call.dweight ? sweep.heads * sweep.row_groups * kMatrices : 0;
+  const int64_t summed = call.dweight ? heads.size() * sweep.row_groups * kMatrices : 0;
   const ParameterSums<T> sums{{summed, sweep.width}, {summed, 1, sweep.width}};
-  for_each_block(sweep, threads, [&](int64_t task, const Block& block, Threads by_feature) {
+  for_each_block(sweep, heads, threads, [&](int64_t task, const Block& block, Threads by_feature) {
     BackwardBlock<T>(call, packed, sums, task, block).run(by_feature);
   });
-  if (call.dweight) store_parameter_gradients(call, sums, threads);
+  if (call.dweight) store_parameter_gradients(call, sums, heads, threads);
 }
 
 }  // namespace
 }  // namespace lswm
 
-int lswm_backward(const LswmBackward* call, LswmParallelFor parallel_for) {
-  const lswm::Threads threads(parallel_for);
-  return lswm::run_sweep(call->sweep,
-                         [&](auto element) { lswm::backward<decltype(element)>(*call, threads); });
+LswmStatus lswm_backward(const LswmBackward* call, const LswmHost* host) {
+  using namespace lswm;
+  prefer_huge_pages(call->sweep, call->dx);
+  return run_sweep(call->sweep, *host, [&](auto element, Range heads, Threads threads) {
+    backward<decltype(element)>(*call, heads, threads);
+  });
 }

@@ -30,6 +30,7 @@ class ForwardBlock {
     const int64_t all_panels = panel_count<T>(width_);
     state_.load(call_.sweep.state);
     for (int64_t t = 0; t < call_.sweep.steps; ++t) {
+      threads.report_work(block_.multiply_adds_per_step());
       const int64_t live = block_.live_rows(t);
       if (!call_.sweep.split_features && t + 1 < call_.sweep.steps) look_ahead(t + 1, live);
       threads.share(all_panels, [&](Range panels) { mix_input(t, features(panels)); });
@@ -61,12 +62,11 @@ class ForwardBlock {
   }
 
   void apply(int matrix, Panels<T> operand, int64_t rows, Range panels) {
-    const int64_t index = block_.head * kMatrices + matrix;
     if (call_.sweep.pack_weights) {
-      multiply(operand, rows, packed_[index], width_, panels, products_[matrix],
-               [&] { prefetcher_.request_some(); });
+      multiply(operand, rows, packed_[block_.head_in_wave * kMatrices + matrix], width_, panels,
+               products_[matrix], [&] { prefetcher_.request_some(); });
     } else {
-      const T* weight = static_cast<const T*>(call_.sweep.weight) + index * width_ * width_;
+      const T* weight = weight_matrix<T>(call_.sweep, block_.head * kMatrices + matrix);
       multiply_unpacked(operand, rows, weight, width_, panels, products_[matrix]);
     }
   }
@@ -162,19 +162,16 @@ class ForwardBlock {
 };
 
 template <class T>
-void forward(const LswmForward& call, Threads threads) {
+void forward(const LswmForward& call, Range heads, Threads threads) {
   const LswmSweep& sweep = call.sweep;
-  prefer_huge_pages(sweep, call.y);
-  prefer_huge_pages(sweep, sweep.saved);
-
-  const Matrices<T> packed(sweep.pack_weights ? sweep.heads * kMatrices : 0, sweep.width);
+  const Matrices<T> packed(sweep.pack_weights ? heads.size() * kMatrices : 0, sweep.width);
   if (sweep.pack_weights) {
-    for_each_weight_panel<T>(sweep, threads, [&](int64_t matrix, int64_t offset, Range features) {
-      const T* weight = static_cast<const T*>(sweep.weight) + offset;
-      pack_transposed(weight, sweep.width, features, packed[matrix]);
-    });
+    for_each_weight_panel<T>(
+        sweep, heads, threads, [&](int64_t own, int64_t matrix, Range features) {
+          pack_transposed(weight_matrix<T>(sweep, matrix), sweep.width, features, packed[own]);
+        });
   }
-  for_each_block(sweep, threads, [&](int64_t, const Block& block, Threads by_feature) {
+  for_each_block(sweep, heads, threads, [&](int64_t, const Block& block, Threads by_feature) {
     ForwardBlock<T>(call, packed, block).run(by_feature);
   });
 }
@@ -182,8 +179,11 @@ void forward(const LswmForward& call, Threads threads) {
 }  // namespace
 }  // namespace lswm
 
-int lswm_forward(const LswmForward* call, LswmParallelFor parallel_for) {
-  const lswm::Threads threads(parallel_for);
-  return lswm::run_sweep(call->sweep,
-                         [&](auto element) { lswm::forward<decltype(element)>(*call, threads); });
+LswmStatus lswm_forward(const LswmForward* call, const LswmHost* host) {
+  using namespace lswm;
+  prefer_huge_pages(call->sweep, call->y);
+  prefer_huge_pages(call->sweep, call->sweep.saved);
+  return run_sweep(call->sweep, *host, [&](auto element, Range heads, Threads threads) {
+    forward<decltype(element)>(*call, heads, threads);
+  });
 }

@@ -4,12 +4,9 @@
 
 #include <cstdint>
 
-extern "C" {
+#include "host.h"
 
-// torch's `torch_parallel_for`: the kernels run on torch's threads without linking against it.
-using LswmParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
-                                    void (*body)(int64_t begin, int64_t end, void* context),
-                                    void* context);
+extern "C" {
 
 // [rows, steps, ...] with strides in elements; `data` is null where the tensor is absent.
 struct LswmSequence {
@@ -44,7 +41,6 @@ struct LswmBackward {
   double grad_clip;                // infinite for none
 };
 
-// Each returns 0, or ENOMEM. A null `parallel_for` keeps the work on this thread.
-[[gnu::visibility("default")]] int lswm_forward(const LswmForward*, LswmParallelFor parallel_for);
-[[gnu::visibility("default")]] int lswm_backward(const LswmBackward*, LswmParallelFor parallel_for);
+LSWM_EXPORT LswmStatus lswm_forward(const LswmForward*, const LswmHost*);
+LSWM_EXPORT LswmStatus lswm_backward(const LswmBackward*, const LswmHost*);
 }

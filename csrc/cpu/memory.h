@@ -1,7 +1,9 @@
 // Scratch memory, and hints about the caller's.
 #pragma once
 
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #include <cstdint>
 #include <cstdlib>

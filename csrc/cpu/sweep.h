@@ -3,9 +3,10 @@
 // A task is one head and a group of rows. It takes them in blocks, each through all of time, so
 // tasks never wait for each other. Wide layers with few rows run their tasks one after another
 // instead, and the threads share the features of each phase of a step.
+//
+// Heads are taken in waves. Packed weights are padded to whole panels, which makes those of a
+// narrow head hundreds of times larger, so only one wave's exist at a time.
 #pragma once
-
-#include <cerrno>
 
 #include "lswm.h"
 #include "panels.h"
@@ -19,6 +20,7 @@ namespace lswm {
 
 constexpr int kStateFields = 5;
 constexpr int64_t kBlockRows = 48;
+constexpr int64_t kWaveHeads = 256;
 
 // A [rows, steps, ...] tensor as one block sees it: from its first row and its head's first
 // feature.
@@ -45,7 +47,7 @@ class Sequence {
 // One head's share of some consecutive rows.
 struct Block {
   const LswmSweep& sweep;
-  int64_t head;
+  int64_t head, head_in_wave;
   Range rows;
 
   int64_t all_features() const { return sweep.heads * sweep.width; }
@@ -59,6 +61,10 @@ struct Block {
   template <class T>
   T* state_row(T* state, int64_t r) const {
     return state + (rows.begin + r) * kStateFields * all_features() + head * sweep.width;
+  }
+
+  int64_t multiply_adds_per_step() const {
+    return rows.size() * kMatrices * sweep.width * sweep.width;
   }
 
   Control control(int64_t r, int64_t t) const {
@@ -122,33 +128,40 @@ class BlockState {
   Matrices<T> fields_;
 };
 
-// Calls body(task, block, the threads that share the block's phases) for every block.
+// Calls body(task, block, the threads that share the block's phases) for every block of a wave.
 template <class Body>
-void for_each_block(const LswmSweep& sweep, Threads threads, Body body) {
-  const Threads by_task = sweep.split_features ? Threads() : threads;
-  const Threads by_feature = sweep.split_features ? threads : Threads();
-  by_task.share(sweep.heads * sweep.row_groups, [&](Range tasks) {
+void for_each_block(const LswmSweep& sweep, Range heads, Threads threads, Body body) {
+  const Threads by_task = sweep.split_features ? threads.alone() : threads;
+  const Threads by_feature = sweep.split_features ? threads : threads.alone();
+  by_task.share_long(heads.size() * sweep.row_groups, [&](Range tasks) {
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+      const int64_t head = task / sweep.row_groups;
       const Range rows = Range{0, sweep.rows}.piece(task % sweep.row_groups, sweep.row_groups);
       const int64_t blocks = ceil_div(rows.size(), kBlockRows);
       for (int64_t b = 0; b < blocks; ++b) {
-        body(task, Block{sweep, task / sweep.row_groups, rows.piece(b, blocks)}, by_feature);
+        body(task, Block{sweep, heads.begin + head, head, rows.piece(b, blocks)}, by_feature);
       }
     }
   });
 }
 
-// Calls body(matrix index, its row-major offset, features) for each panel of [heads, 6] matrices.
+// Calls body(a matrix's index in the wave, its index in the whole weight, features) for each panel
+// of a wave's matrices.
 template <class T, class Body>
-void for_each_weight_panel(const LswmSweep& sweep, Threads threads, Body body) {
+void for_each_weight_panel(const LswmSweep& sweep, Range heads, Threads threads, Body body) {
   const int64_t panels = panel_count<T>(sweep.width);
-  threads.share(sweep.heads * kMatrices * panels, [&](Range pieces) {
+  threads.share(heads.size() * kMatrices * panels, [&](Range pieces) {
     for (int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
       const int64_t matrix = piece / panels, panel = piece % panels;
-      body(matrix, matrix * sweep.width * sweep.width,
+      body(matrix, heads.begin * kMatrices + matrix,
            features_of<T>({panel, panel + 1}, sweep.width));
     }
   });
+}
+
+template <class T>
+const T* weight_matrix(const LswmSweep& sweep, int64_t index) {
+  return static_cast<const T*>(sweep.weight) + index * sweep.width * sweep.width;
 }
 
 inline void prefer_huge_pages(const LswmSweep& sweep, const LswmSequence& output) {
@@ -158,16 +171,16 @@ inline void prefer_huge_pages(const LswmSweep& sweep, const LswmSequence& output
                     sweep.rows * sweep.steps * output.step_stride * sweep.element_size);
 }
 
-// The body of an entry point: calls body(a zero of the element type), and reports a lack of memory.
+// Calls body(a zero of the element type, heads, threads) for each wave.
 template <class Body>
-int run_sweep(const LswmSweep& sweep, Body body) {
-  const FloatMode flush(FloatMode::flushing());
-  try {
-    sweep.element_size == sizeof(float) ? body(0.0f) : body(0.0);
-    return 0;
-  } catch (const std::bad_alloc&) {
-    return ENOMEM;
-  }
+LswmStatus run_sweep(const LswmSweep& sweep, const LswmHost& host, Body body) {
+  return run_kernel(host, [&](Threads threads) {
+    const int64_t waves = ceil_div(sweep.heads, kWaveHeads);
+    for (int64_t wave = 0; wave < waves; ++wave) {
+      const Range heads = Range{0, sweep.heads}.piece(wave, waves);
+      sweep.element_size == sizeof(float) ? body(0.0f, heads, threads) : body(0.0, heads, threads);
+    }
+  });
 }
 
 }  // namespace lswm

@@ -1,12 +1,15 @@
-"""Loads the build of the CPU kernels that suits this processor."""
+"""Loads the build of the CPU kernels that suits this processor, and calls it."""
 
 import ctypes
 import functools
+import os
+import threading
 from pathlib import Path
 
 import torch
 
 _BUILDS = {"AVX512": "avx512", "AVX2": "avx2"}
+_OUT_OF_MEMORY = 1  # LswmStatus in csrc/cpu/host.h
 
 
 def instruction_set() -> str:
@@ -15,8 +18,9 @@ def instruction_set() -> str:
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(Path(__file__).with_name(f"liblswm_{instruction_set()}.so")))
+def library() -> ctypes.PyDLL:
+    # The kernels release the GIL themselves, and a PyDLL raises what a signal handler left pending.
+    return ctypes.PyDLL(str(Path(__file__).with_name(f"liblswm_{instruction_set()}.so")))
 
 
 @functools.cache
@@ -31,7 +35,23 @@ def unavailable() -> str | None:
     return None
 
 
+def call(entry: str, arguments: bytes | ctypes.Structure, *, threaded: bool) -> None:
+    """Runs a kernel, on torch's threads or on this one. Ctrl-C interrupts it."""
+    address = arguments if isinstance(arguments, bytes) else ctypes.byref(arguments)
+    host = _host(threaded, threading.get_ident() == threading.main_thread().ident)
+    if getattr(library(), entry)(address, host) == _OUT_OF_MEMORY:
+        raise MemoryError(f"the CPU kernel {entry} could not allocate its scratch memory")
+
+
 @functools.cache
-def torch_parallel_for() -> ctypes.c_void_p:
-    """Torch's thread pool, as a C function: it obeys `torch.set_num_threads`."""
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+def _host(threaded: bool, on_main_thread: bool) -> ctypes.Array[ctypes.c_void_p]:
+    """LswmHost in csrc/cpu/host.h."""
+    # Windows looks for a symbol only in the library that is named, and not in those that it loads.
+    torch_library = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
+    functions = [
+        torch_library.torch_parallel_for if threaded else 0,
+        ctypes.pythonapi.PyEval_SaveThread,
+        ctypes.pythonapi.PyEval_RestoreThread,
+        ctypes.pythonapi.PyErr_CheckSignals if on_main_thread else 0,
+    ]
+    return (ctypes.c_void_p * len(functions))(*(ctypes.cast(f, ctypes.c_void_p) for f in functions))

@@ -4,13 +4,17 @@ import contextlib
 import ctypes
 import itertools
 import os
+import shutil
+import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from lswm_kernels.recurrence.backends import cpu as backend
 from lswm_kernels.recurrence.backends.cpu import library
 from lswm_kernels.recurrence.backends.cpu.plan import Plan, plan
 from lswm_kernels.runtime import cpu
@@ -38,7 +42,7 @@ def build(request, monkeypatch):
         path = Path(cpu.__file__).with_name(f"liblswm_{request.param}.so")
     else:
         pytest.skip("this processor lacks it")
-    loaded = ctypes.CDLL(str(path))
+    loaded = ctypes.PyDLL(str(path))
     monkeypatch.setattr(cpu, "library", lambda: loaded)
 
 
@@ -113,3 +117,64 @@ def test_denormals_are_flushed_only_inside(monkeypatch, split_features):
     assert size[:, -1].all() and not size[:, 0].any()
     assert size[size > 0].min() >= torch.finfo(torch.float32).tiny
     assert denormals.all()
+
+
+@pytest.mark.parametrize("split_features", [False, True])
+def test_more_heads_than_one_wave_holds(monkeypatch, split_features):
+    problem = random_problem(3, 4, 2, heads=515, dtype=torch.float64, scale=1.0)
+    monkeypatch.setattr(library, "plan", lambda *shape: Plan(2, split_features, True, True))
+    problem.check(CPU)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+def test_narrow_heads_take_little_memory():
+    program = """
+import torch, lswm_kernels
+def peak_kib(heads):
+    x, weight, bias = torch.randn(1, 2, heads), torch.randn(heads, 6, 1, 1), torch.ones(heads, 6, 1)
+    lswm_kernels.lswm(x, weight.requires_grad_(), bias, backend="cpu")[0].sum().backward()
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+before = peak_kib(2)
+print(peak_kib(50_000) - before)
+"""
+    growth = int(subprocess.check_output([sys.executable, "-c", program]))
+    assert growth < 50_000  # a KiB a head, where its padded weights alone would take 1.5 to 25
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "sharing",
+    [Plan(1, False, True, False), Plan(2, False, True, True), Plan(1, True, True, True)],
+    ids=["one_thread", "rows", "features"],
+)
+def test_ctrl_c_ends_a_call_that_would_take_days(monkeypatch, direction, sharing):
+    """The signal's handler returns the first time, and then the call must go on."""
+    monkeypatch.setattr(library, "plan", lambda *shape: sharing)
+    problem = random_problem(2, 3, 64)
+    endless = torch.zeros(8 * 64).expand(2, 10**12, -1)
+    weight, state = problem.weight.view(1, 6, 64, 64), torch.zeros(2, 5, 64)
+    handled = []
+
+    def handler(*_):
+        handled.append(True)
+        if len(handled) == 2:
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+
+    before = signal.signal(signal.SIGVTALRM, handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+    with two_threads(), pytest.raises(KeyboardInterrupt):
+        if direction == "forward":
+            backend.forward(endless[..., :64], weight, problem.bias, state, None, None, None)
+        else:
+            options = {"grad_clip": None, "parameter_gradients": True}
+            backend.backward(endless, weight, state, None, None, state, None, **options)
+    signal.signal(signal.SIGVTALRM, before)
+    problem.check(CPU)
+
+
+@pytest.mark.compile
+@pytest.mark.skipif(not shutil.which("x86_64-w64-mingw32-g++"), reason="needs MinGW")
+def test_the_sources_compile_for_windows():
+    flags = ["-std=c++17", "-fsyntax-only", "-Wall", "-Werror"]
+    subprocess.run(["x86_64-w64-mingw32-g++", *flags, *SOURCES.rglob("*.cpp")], check=True)

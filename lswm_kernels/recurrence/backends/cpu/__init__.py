@@ -40,7 +40,7 @@ def forward(
 ) -> Tensor:
     final = torch.empty_like(state)
     fields = (bias.data_ptr(), *sequence(x), *sequence(y), final.data_ptr())
-    call(cpu.library().lswm_forward, FORWARD, x.shape, weight, state, control, saved, *fields)
+    call("lswm_forward", FORWARD, x.shape, weight, state, control, saved, *fields)
     return final
 
 
@@ -63,5 +63,5 @@ def backward(
     )
     limit = math.inf if grad_clip is None else grad_clip
     fields = (dstate.data_ptr(), *sequence(dy), *sequence(dx), *map(pointer, result), limit)
-    call(cpu.library().lswm_backward, BACKWARD, saved.shape, weight, state, control, saved, *fields)
+    call("lswm_backward", BACKWARD, saved.shape, weight, state, control, saved, *fields)
     return result

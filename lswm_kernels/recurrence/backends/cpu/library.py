@@ -1,7 +1,6 @@
 """Calls the C interface in csrc/cpu/lswm.h, whose structs are runs of 8-byte fields."""
 
 import struct
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ def sequence(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 def call(
-    entry: Callable[..., int],
+    entry: str,
     layout: struct.Struct,
     rows_and_steps: torch.Size,
     weight: Tensor,
@@ -45,5 +44,4 @@ def call(
         *sequence(saved),
         *other_fields,
     )
-    if entry(fields, cpu.torch_parallel_for() if threaded else None) != 0:
-        raise MemoryError(f"lswm's CPU kernel ran out of memory for {heads} heads of width {width}")
+    cpu.call(entry, fields, threaded=threaded)
