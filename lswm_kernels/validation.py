@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lswm_kernels._torch_compat import assert_on_device
 from lswm_kernels.autocast import AUTOCAST_DTYPES, autocast_dtype
 from lswm_kernels.runtime.devices import is_capturing
 
@@ -24,7 +25,7 @@ def check_tensor(
     """In `shape`, a name such as "B" stands for any size."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.shape != shape and not _fits(value.shape, shape):
+    if (sizes := value.shape) != shape and not _fits(sizes, shape):
         expected = ", ".join([f"{size}" for size in shape])
         raise ValueError(f"{name} must have shape [{expected}], got {list(value.shape)}")
     if value.dtype not in dtypes:
@@ -37,18 +38,20 @@ def check_tensor(
 def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
     if len(sizes) != len(shape):
         return False
-    for size, expected in zip(sizes, shape, strict=True):
+    for size, expected in zip(sizes, shape):  # noqa: B905 - `strict` slows every call
         if not isinstance(expected, str) and size != expected:
             return False
     return True
 
 
 def check_layer_input(name: str, x: Tensor, shape: Sequence[int | str], parameter: Tensor) -> None:
-    """A layer's input has its parameters' device and, except under autocast, their dtype."""
-    check_tensor(
-        name, x, shape, AUTOCAST_DTYPES if autocast_dtype(parameter) else (parameter.dtype,)
-    )
-    if x.device != parameter.device:
+    """A layer's input has its parameters' device and, except under autocast, their dtype.
+
+    An offloaded parameter waits on the meta device until its own module is called.
+    """
+    cast = autocast_dtype(x if parameter.is_meta and isinstance(x, Tensor) else parameter)
+    check_tensor(name, x, shape, AUTOCAST_DTYPES if cast else (parameter.dtype,))
+    if x.device != parameter.device and not parameter.is_meta:
         raise ValueError(
             f"{name} must be on the layer's device, {parameter.device}, got {x.device}"
         )
@@ -88,7 +91,7 @@ def _in_range(lengths: Tensor, steps: int) -> Tensor:
     outside = (lengths < 0) | (lengths > steps)
     message = f"lengths must be between 0 and the input's length, {steps}"
     if is_capturing(lengths.device):
-        torch._assert_async(~outside.any(), message)
+        assert_on_device(~outside.any(), message)
     elif outside.any():
         raise ValueError(f"{message}, got {lengths[outside][0].item()}")
     return lengths

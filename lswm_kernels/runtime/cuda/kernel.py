@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lswm_kernels.runtime import structs
+
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the sources inside the package; a checkout has them beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
@@ -17,8 +19,7 @@ SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent
 # Each dtype's name in cuda/types.cuh.
 ELEMENTS = {torch.float32: "float", torch.bfloat16: "lswm::bf16", torch.float16: "lswm::f16"}
 
-Word = Tensor | int | None
-Argument = Word | float | ctypes.c_int32 | tuple[Word, ...]
+Argument = Tensor | int | None | float | ctypes.c_int32 | tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Parameters:
     """Arguments as the `void**` that a launch takes.
 
     A tensor or None is a pointer, an int is an i64, a float is a float, a `c_int32` is an int, and
-    a tuple is a struct of pointers and i64s.
+    a named tuple is a struct, as `runtime.structs` lays it out.
     """
 
     def __init__(self, arguments: Sequence[Argument]) -> None:
@@ -68,9 +69,6 @@ def _c_value(argument: Argument) -> Any:
     if isinstance(argument, float):
         return ctypes.c_float(argument)
     if isinstance(argument, tuple):
-        return (ctypes.c_int64 * len(argument))(*map(_word, argument))
-    return ctypes.c_int64(_word(argument))
-
-
-def _word(value: Word) -> int:
-    return value.data_ptr() if isinstance(value, Tensor) else value or 0
+        packed = structs.pack(argument)
+        return (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
+    return ctypes.c_int64(argument.data_ptr() if isinstance(argument, Tensor) else argument or 0)

@@ -1,0 +1,100 @@
+"""Every private torch name that the package uses, for torch 2.11 and later.
+
+Each is here because no public name does its job. When a new torch breaks one, mend it here.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+
+
+def _dispatch_keys_of_plain_tensors() -> frozenset[int]:
+    """For a CPU or a GPU, inside and outside inference mode."""
+    found = set()
+    for device in ("CPU", "CUDA"):
+        keys = _C.DispatchKeySet(getattr(_C.DispatchKey, device))
+        for name in (f"Autocast{device}", f"Autograd{device}", "ADInplaceOrView"):
+            keys = keys.add(getattr(_C.DispatchKey, name))
+            found.add(keys.raw_repr())
+    return frozenset(found)
+
+
+_PLAIN_KEYS = _dispatch_keys_of_plain_tensors()
+
+
+def needs_dispatcher(arguments: Iterable[object]) -> bool:
+    """Whether a call must go through its custom op, rather than straight to the op's Python body.
+
+    It must if anything traces, transforms or intercepts it, or if a tensor among `arguments` is
+    more than its memory: a subclass, a wrapper, a meta tensor, a lazy negation or a lazy zero.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+        or _C._dynamo.eval_frame.get_eval_frame_callback()
+    ):
+        return True
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    for tensor in tensors:
+        if _C._dispatch_keys(tensor).raw_repr() not in _PLAIN_KEYS:
+            return True
+    return torch.overrides.has_torch_function(tensors)
+
+
+def body_of(op: Any) -> Callable[..., Any]:
+    """The function that `torch.library.custom_op` decorated."""
+    return op._init_fn
+
+
+def any_requires_grad(arguments: Iterable[object]) -> bool:
+    return _C._any_requires_grad(*arguments)
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may be carrying forward-mode tangents."""
+    return forward_ad._current_level >= 0 and _C._is_fwd_grad_enabled()
+
+
+def is_any_autocast_enabled() -> bool:
+    """Several times quicker than asking about one tensor's device."""
+    return _C._is_any_autocast_enabled()
+
+
+def key_compile_cache(function: Callable[..., Any], version: str) -> None:
+    """Lets `torch.compile` keep graphs that call `function` on disk, until `version` changes."""
+    from torch._inductor import config
+
+    config.unsafe_marked_cacheable_functions[f"{function.__module__}.{function.__name__}"] = version
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """How often `tensor` was changed in place. Tensors made in inference mode keep no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """An assertion that the host does not wait for."""
+    torch._assert_async(condition, message)
+
+
+def register_named_tuple(kind: type, stored_name: str) -> None:
+    """Lets an exported program that takes or returns `kind` be saved."""
+    torch.utils._pytree._register_namedtuple(kind, serialized_type_name=stored_name)
+
+
+def prefers_composable_kernel() -> bool:
+    """Whether matrix products go to AMD's Composable Kernel library."""
+    return torch.backends.cuda.preferred_blas_library() == _C._BlasBackend.Ck
+
+
+def extension_path() -> str:
+    """The shared library through which torch's C functions can be looked up."""
+    return _C.__file__
