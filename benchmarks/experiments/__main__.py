@@ -9,7 +9,7 @@ import torch
 from benchmarks import records
 from benchmarks.experiments import NAMES, runner
 from benchmarks.experiments.settings import Settings
-from lswm_kernels.cli.train import count, rate
+from lswm_kernels.cli.options import count, rate
 
 _SMOKE_RESULTS = Path("build/smoke")
 

@@ -10,6 +10,7 @@ from lswm_kernels import LSWM, H3Conv, LongConv, LSWMState
 
 MODELS = ("lswm", "longconv", "h3")
 VOCABULARY = 256
+TEMPERATURE = 0.7
 
 
 class Recurrent(nn.Module):
@@ -68,13 +69,15 @@ class ByteModel(nn.Module):
         return self.head(self.body(self.embedding(tokens)))
 
     @torch.no_grad()
-    def sample(self, prompt: Tensor, count: int, temperature: float = 0.7) -> Tensor:
-        """The `count` bytes that follow prompt [B, T]."""
+    def sample(self, prompt: Tensor, count: int, temperature: float = TEMPERATURE) -> Tensor:
+        """The `count` bytes that follow prompt [B, T]. A temperature of 0 takes the likeliest."""
         tokens, memory = [prompt], None
         for _ in range(count):
             y, memory = self.body.resume(self.embedding(tokens[-1]), memory)
-            chances = (self.head(y[:, -1]) / temperature).softmax(-1)
-            tokens.append(torch.multinomial(chances, 1))
+            logits = self.head(y[:, -1])
+            # With Gumbel noise added, the largest logit is a draw from the softmax.
+            noise = -torch.empty_like(logits).exponential_().log()
+            tokens.append((logits + temperature * noise).argmax(1, keepdim=True))
         return torch.cat(tokens[1:], 1)
 
 

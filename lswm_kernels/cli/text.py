@@ -1,5 +1,6 @@
 """Text as bytes: nine tenths to train on, and the last tenth to validate."""
 
+import hashlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -16,6 +17,7 @@ class Text:
         """With no path, the text is Python's own reference manual."""
         self.name = "pydoc_data.topics" if path is None else str(path)
         content = "".join(topics.values()).encode() if path is None else path.read_bytes()
+        self.path, self.sha256 = path, hashlib.sha256(content).hexdigest()
         self.size, self.window = len(content), context + 1
         if self.size < 10 * self.window:
             raise ValueError(

@@ -1,7 +1,7 @@
 """Train a byte-level language model on the fused kernels."""
 
 import argparse
-import math
+import dataclasses
 import os
 import sys
 import time
@@ -11,115 +11,122 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from tqdm import trange
+from torch import Tensor
+from tqdm import tqdm
 
-from lswm_kernels import parameter_groups
-from lswm_kernels.cli.models import MODELS, ByteModel, bits_per_byte, mean_bits_per_byte
+from lswm_kernels.cli import interrupts, options, run_file
+from lswm_kernels.cli.models import MODELS, mean_bits_per_byte
+from lswm_kernels.cli.run_file import RunFile
 from lswm_kernels.cli.text import Text
+from lswm_kernels.cli.training import Recipe, Run, backpropagate
 from lswm_kernels.conv import backends as conv_backends
 from lswm_kernels.recurrence import backends as recurrence_backends
 from lswm_kernels.runtime.devices import synchronize
 
 _PROMPT_BYTES, _SAMPLE_BYTES = 32, 200
 _TIMED_BYTES = 256  # the reference needs far more memory than the kernels
+_STEPS_BETWEEN_READS = 10  # reading a value waits for a GPU
+_BYTES_PER_PARAMETER = 20  # itself, its gradient, its average and Adam's two moments
+_FIXED_IN_A_STORED_RUN = ("model", "width", "layers", "context", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """A recipe's options default to None, so that a stored run can fill in those not given."""
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="any file (default: Python's reference manual)")
-    add("--model", choices=MODELS, default="lswm", help="(default: %(default)s)")
+    add("--model", choices=MODELS, help=f"(default: {Recipe.model})")
     for flag, default, meaning in [
-        ("--steps", 500, "optimiser steps"),
-        ("--batch-size", 32, "rows in each process's batch"),
-        ("--context", 128, "bytes in a row"),
-        ("--width", 128, "features"),
-        ("--layers", 1, "layers"),
+        ("--steps", Recipe.steps, "optimiser steps in all"),
+        ("--batch-size", Recipe.batch_size, "rows in each process's batch"),
+        ("--context", Recipe.context, "bytes in a row"),
+        ("--width", Recipe.width, "features"),
+        ("--layers", Recipe.layers, "layers"),
     ]:
-        add(flag, type=count, default=default, metavar="N", help=f"{meaning} (default: {default})")
-    add("--lr", type=rate, help="peak learning rate (default: 0.01, and less above width 128)")
-    add("--device", choices=("cpu", "cuda"), help="(default: cuda where there is a GPU)")
+        add(flag, type=options.count, metavar="N", help=f"{meaning} (default: {default})")
+    add("--lr", type=options.rate, help="peak learning rate (default: 0.01, less above width 128)")
+    options.add_device(parser)
     add("--backend", help="(default: the fastest)")
-    add("--bf16", action="store_true", help="train under bfloat16 autocast")
-    add("--seed", type=int, default=0, help="(default: %(default)s)")
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
-
-
-def rate(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be positive, got {text}")
-    return float(text)
+    add("--bf16", action="store_true", default=None, help="train under bfloat16 autocast")
+    add("--seed", type=options.seed, help=f"(default: {Recipe.seed})")
+    add("--save", type=Path, metavar="FILE", help="store the run as it goes, and on Ctrl-C")
+    add("--save-every", type=options.rate, default=60, metavar="SECONDS", help="(default: 60)")
+    add("--resume", type=Path, metavar="FILE", help="go on with a stored run, up to --steps")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        text = Text(arguments.text, arguments.context)
-        device = _device(arguments.device)
-        backend = _backend(arguments, device)
-    except (OSError, ValueError, RuntimeError) as error:
-        return _fail(error)
-    torch.manual_seed(arguments.seed)
-    model = _model(arguments, arguments.backend, device)
+    stored = RunFile(arguments.resume) if arguments.resume else None
+    recipe = _recipe(arguments, stored)
+    text = Text(arguments.text or (stored.text_path if stored else None), recipe.context)
+    if stored:
+        stored.check_text(text)
+    if arguments.save:
+        _check_destination(arguments.save, text)
+    device = options.device(arguments.device)
+    backend = _backend(recipe, arguments.backend, device)
+    _check_memory(recipe, device)
 
     with _processes(device) as (rank, processes):
-        if rank == 0:
-            size = sum(parameter.numel() for parameter in model.parameters())
-            print(f"text: {text.name}, {text.size:,} bytes")
-            print(f"model: {arguments.model}, {size:,} parameters")
-            print(f"backend: {backend} on {device.type}, processes: {processes}", flush=True)
-        shared = nn.parallel.DistributedDataParallel(model) if processes > 1 else model
-        try:
-            seconds = _fit(shared, text, arguments, device, rank)
-        except FloatingPointError as error:
-            return _fail(error)
-    if rank > 0:
-        return 0
+        training = Run(recipe, text, device, arguments.backend)
+        if stored:
+            stored.restore(training)
+        if rank > 0:
+            for _ in training.steps():
+                pass
+            return 0
+        size = sum(parameter.numel() for parameter in training.model.parameters())
+        print(f"text: {text.name}, {text.size:,} bytes")
+        print(f"model: {recipe.model}, {size:,} parameters")
+        print(f"backend: {backend} on {device.type}, processes: {processes}", flush=True)
+        with interrupts.raised():
+            steps_per_second = _fit(training, arguments.save, arguments.save_every)
 
-    tokens = arguments.steps * arguments.batch_size * arguments.context * processes
-    print(f"tokens per second: {tokens / seconds:,.0f}")
-    windows = text.training_windows(arguments.batch_size, torch.Generator()).to(device)
-    windows = windows[:, : _TIMED_BYTES + 1]
-    ours, reference = (_gradient_seconds(arguments, b, windows) for b in (backend, "reference"))
-    print(f"speed-up over the reference: {reference / ours:.1f}x (whole model, forward + backward)")
-
-    model.eval()
-    validation = text.validation_windows().to(device)
-    sample = model.sample(validation[:1, :_PROMPT_BYTES], _SAMPLE_BYTES)
-    print(f"sample: {bytes(sample[0].tolist()).decode(errors='replace')!r}")
-    bits = mean_bits_per_byte(model, validation, arguments.batch_size)
-    print(f"validation bits per byte: {bits:.3f}")
+    if steps_per_second:
+        tokens = recipe.batch_size * recipe.context * processes
+        print(f"tokens per second: {steps_per_second * tokens:,.0f}")
+    _report(training, backend)
     return 0
 
 
-def _fail(error: Exception) -> int:
-    print(f"lswm-kernels train: error: {error}", file=sys.stderr)
-    return 1
+def _recipe(arguments: argparse.Namespace, stored: RunFile | None) -> Recipe:
+    values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Recipe)}
+    given = {name: value for name, value in values.items() if value is not None}
+    if stored is None:
+        return Recipe(**given)
+    recipe = dataclasses.replace(stored.recipe, **given)
+    for name in _FIXED_IN_A_STORED_RUN:
+        if (then := getattr(stored.recipe, name)) != (now := getattr(recipe, name)):
+            raise ValueError(f"{stored.path} was trained with --{name} {then}, not {now}")
+    if recipe.steps < stored.step:
+        raise ValueError(f"{stored.path} is at step {stored.step}, past --steps {recipe.steps}")
+    return recipe
 
 
-def _device(kind: str | None) -> torch.device:
-    if kind == "cpu" or (kind is None and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise RuntimeError("--device cuda needs a GPU, and torch finds none")
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cuda", torch.cuda.current_device())
+def _check_destination(path: Path, text: Text) -> None:
+    if text.path and path.resolve() == text.path.resolve():
+        raise ValueError(f"--save would overwrite the text, {text.name}")
+    run_file.check_writable(path)
 
 
-def _backend(arguments: argparse.Namespace, device: torch.device) -> str:
-    dtype = torch.bfloat16 if arguments.bf16 and device.type == "cuda" else torch.float32
-    if arguments.model == "lswm":
-        return recurrence_backends.choose(arguments.backend, device, dtype, arguments.width)
-    return conv_backends.choose(arguments.backend, device, dtype, arguments.context)
+def _backend(recipe: Recipe, name: str | None, device: torch.device) -> str:
+    dtype = torch.bfloat16 if recipe.bf16 and device.type == "cuda" else torch.float32
+    if recipe.model == "lswm":
+        return recurrence_backends.choose(name, device, dtype, recipe.width)
+    return conv_backends.choose(name, device, dtype, recipe.context)
 
 
-def _model(arguments: argparse.Namespace, backend: str | None, device: torch.device) -> ByteModel:
-    shape = (arguments.width, arguments.layers, arguments.context)
-    return ByteModel(arguments.model, *shape, backend=backend).to(device)
+def _check_memory(recipe: Recipe, device: torch.device) -> None:
+    """Linux grants more memory than it has, and then kills the process without a word."""
+    if sys.platform != "linux" or device.type != "cpu":
+        return
+    with torch.device("meta"):
+        layer = dataclasses.replace(recipe, layers=1).new_model().body
+    needed = _BYTES_PER_PARAMETER * recipe.layers * sum(p.numel() for p in layer.parameters())
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise MemoryError(
+            f"this model needs {needed / 2**30:,.0f} GiB to train, and the machine has "
+            f"{present / 2**30:,.0f}; lower --width or --layers"
+        )
 
 
 @contextmanager
@@ -135,54 +142,56 @@ def _processes(device: torch.device) -> Iterator[tuple[int, int]]:
         dist.destroy_process_group()
 
 
-def _backpropagate(model: nn.Module, windows: Tensor, bf16: bool) -> Tensor:
-    with torch.autocast(windows.device.type, torch.bfloat16, enabled=bf16):
-        loss = bits_per_byte(model, windows)
-    model.zero_grad()
-    loss.backward()
-    return loss
+def _fit(training: Run, path: Path | None, seconds_between_saves: float) -> float:
+    """Trains, and returns the steps per second. Whatever ends it, the last whole step is saved."""
+    first, last = training.step, training.recipe.steps
+    start = saved_at = time.perf_counter()
+    untimed = first
+    try:
+        with tqdm(training.steps(), "training", last, unit="step", initial=first) as losses:
+            for loss in losses:
+                if training.step in (first + 1, last) or training.step % _STEPS_BETWEEN_READS == 0:
+                    training.check_finite(loss)
+                    losses.set_postfix(bits_per_byte=f"{loss.item():.3f}", refresh=False)
+                if training.step == first + 1 < last:  # kernels compile in the first step
+                    start, untimed = time.perf_counter(), training.step
+                if path and time.perf_counter() - saved_at >= seconds_between_saves:
+                    run_file.save(training, path)
+                    saved_at = time.perf_counter()
+        return (last - untimed) / (time.perf_counter() - start)
+    except FloatingPointError:
+        path = None  # keep the last good file
+        raise
+    finally:
+        if path:
+            run_file.save(training, path)
+            print(f"saved: {path}, at step {training.step}")
 
 
-def _fit(
-    model: nn.Module, text: Text, arguments: argparse.Namespace, device: torch.device, rank: int
-) -> float:
-    """Trains, and returns the seconds that it took."""
-    steps = arguments.steps
-    # A wider cell turns chaotic sooner, since each step of Adam moves more weights a row.
-    lr = arguments.lr or 1e-2 * min(1, 128 / arguments.width) ** 1.5
-    optimizer = torch.optim.AdamW(parameter_groups(model, lr), lr, fused=True)
-    # A short warm-up, and a decay to zero over the second half.
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 20, 1, 2 * (1 - step / steps))
-    )
-    batches = torch.Generator().manual_seed(arguments.seed + rank)
-    # Kernels compile at their first use, which is kept off the clock.
-    _backpropagate(
-        model, text.training_windows(arguments.batch_size, batches).to(device), arguments.bf16
-    )
-    synchronize(device)
-    start = time.perf_counter()
-    with trange(steps, desc="training", unit="step", disable=rank > 0) as progress:
-        for step in progress:
-            windows = text.training_windows(arguments.batch_size, batches).to(device)
-            loss = _backpropagate(model, windows, arguments.bf16)
-            norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-            if step % 10 == 0 or step == steps - 1:  # reading a value waits for a GPU
-                if not norm.isfinite():
-                    raise FloatingPointError(f"training diverged by step {step}; lower --lr")
-                progress.set_postfix(bits_per_byte=f"{loss.item():.3f}", refresh=False)
-    return time.perf_counter() - start
+def _report(training: Run, backend: str) -> None:
+    recipe, text, model = training.recipe, training.text, training.average
+    validation = text.validation_windows().to(training.device)
+    bits = mean_bits_per_byte(model, validation, recipe.batch_size)
+    training.check_finite(torch.tensor(bits))
+
+    windows = text.training_windows(recipe.batch_size, torch.Generator()).to(training.device)
+    windows = windows[:, : _TIMED_BYTES + 1]
+    ours, reference = (_gradient_seconds(recipe, name, windows) for name in (backend, "reference"))
+    print(f"speed-up over the reference: {reference / ours:.1f}x (whole model, forward + backward)")
+
+    torch.manual_seed(recipe.seed)
+    sample = model.sample(validation[:1, :_PROMPT_BYTES], _SAMPLE_BYTES)
+    print(f"sample: {bytes(sample[0].tolist()).decode(errors='replace')!r}")
+    print(f"validation bits per byte: {bits:.3f}")
 
 
-def _gradient_seconds(arguments: argparse.Namespace, backend: str, windows: Tensor) -> float:
-    model = _model(arguments, backend, windows.device)
+def _gradient_seconds(recipe: Recipe, backend: str, windows: Tensor) -> float:
+    model = recipe.new_model(backend).to(windows.device)
     torch.set_flush_denormal(True)  # or they would slow the reference
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        _backpropagate(model, windows, arguments.bf16)
+        backpropagate(model, windows, recipe.bf16)
         synchronize(windows.device)
         times.append(time.perf_counter() - start)
     torch.set_flush_denormal(False)

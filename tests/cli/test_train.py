@@ -1,4 +1,5 @@
 import math
+import os
 import subprocess
 import sys
 
@@ -8,8 +9,6 @@ import torch
 from lswm_kernels.cli import main
 from lswm_kernels.cli.models import MODELS, ByteModel
 from lswm_kernels.cli.text import Text
-from lswm_kernels.recurrence.backends import cpu as cpu_backend
-from lswm_kernels.runtime import cpu
 
 SMALL = ["--width", "32", "--context", "24", "--batch-size", "16", "--device", "cpu"]
 
@@ -45,20 +44,66 @@ def test_train_takes_any_bytes(tmp_path, capsys):
         (["--text", "short"], "too short: it has 5 bytes"),
         (["--backend", "fast"], "backend must be one of"),
         (["--backend", "triton"], "cannot use backend"),
+        (["--seed", str(2**64)], "must fit in 64 bits"),
+        (["--steps", str(10**30)], "below 2^31"),
+        (["--width", "1000000"], "lower --width"),
+        (["--layers", "1000000000"], "lower --width or --layers"),
+        (["--save", "missing/run.pt"], "cannot save to missing/run.pt: No such file"),
+        (["--save", "."], "not a regular file"),
+        (["--text", "long", "--save", "long"], "would overwrite the text"),
     ],
 )
 def test_train_refuses_in_one_line(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").touch(), (tmp_path / "short").write_text("short")
-    assert main(["train", *arguments, *SMALL]) == 1
+    (tmp_path / "long").write_text("long" * 100)
+    with pytest.raises(SystemExit, match=r"[12]"):
+        sys.exit(main(["train", *SMALL, *arguments]))
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("steps", ["1", "30"])
+@pytest.mark.parametrize("lr", ["1e30", "1e300"])
+def test_divergence_is_named(lr, steps, capsys):
+    assert main(["train", "--lr", lr, "--steps", steps, *SMALL]) == 1
+    assert capsys.readouterr().err.endswith("lower --lr\n")
+
+
+def test_a_file_name_need_not_be_utf8(tmp_path, capsys):
+    path, stored = tmp_path / os.fsdecode(b"caf\xe9"), str(tmp_path / "run.pt")
+    path.write_bytes(bytes(range(256)))
+    assert main(["train", "--text", str(path), "--steps", "1", "--save", stored, *SMALL]) == 0
+    assert main(["train", "--resume", stored, "--steps", "2"]) == 0
+    assert capsys.readouterr().out.count(r"caf\udce9") == 2
+
+
+def test_stdout_may_be_closed(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert main(["train", "--steps", "1", *SMALL]) == 0
+
+
+def test_a_broken_pipe_is_one_line(monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:  # closing it flushes again, as Python does at exit
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main(["train", "--steps", "1", *SMALL]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Broken pipe" in line
+
+
+def test_samples_are_drawn_from_the_softmax():
+    network, prompt = ByteModel("lswm", 8, 1, 8).eval(), torch.tensor([[7]])
+    drawn = network.sample(prompt.expand(20_000, 1), 1, temperature=0.3).flatten()
+    chances = (network(prompt)[0, 0] / 0.3).softmax(0)
+    assert (drawn.bincount(minlength=256) / len(drawn) - chances).norm() < 0.1 * chances.norm()
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_sampling_follows_the_model(model):
     network, prompt = ByteModel(model, 16, 2, 8).double().eval(), torch.randint(256, (2, 5))
-    sample = network.sample(prompt, 12, temperature=1e-9)
+    sample = network.sample(prompt, 12, temperature=0)
     assert torch.equal(network(torch.cat([prompt, sample], 1))[:, 4:-1].argmax(-1), sample)
 
 
@@ -68,25 +113,3 @@ def test_train_under_torchrun():
     done = subprocess.run([*torchrun, *train], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("processes: 2") == 1 and bits_per_byte(done.stdout) < 5
-
-
-def test_check_passes(capsys):
-    assert main(["check"]) == 0
-    lines = capsys.readouterr().out.splitlines()[2:]
-    assert all(line.endswith(" ok") or "not usable: " in line for line in lines)
-    assert sum(line.endswith(" ok") for line in lines) >= 6
-
-
-def test_check_fails_on_a_wrong_backend(monkeypatch, capsys):
-    forward = cpu_backend.forward
-    monkeypatch.setattr(cpu_backend, "forward", lambda x, *rest: forward(x * 1.001, *rest))
-    assert main(["check"]) == 1
-    assert "WRONG" in capsys.readouterr().out
-
-
-def test_check_says_how_to_get_the_cpu_kernels(monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "instruction_set", lambda: "never_built")
-    for name in ("library", "unavailable"):
-        monkeypatch.setattr(cpu, name, getattr(cpu, name).__wrapped__)
-    assert main(["check"]) == 0
-    assert "install a C++17 compiler" in capsys.readouterr().out
