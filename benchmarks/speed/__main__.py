@@ -11,7 +11,8 @@ import torch
 
 from benchmarks import records
 from benchmarks.speed import SUITES, report
-from benchmarks.speed.measure import measure
+from lswm_kernels.bench.measure import measure, our_failure
+from lswm_kernels.bench.tables import timings
 
 
 def main() -> int:
@@ -41,7 +42,7 @@ def main() -> int:
 
 
 def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
-    """Returns whether the first contender of any case, which is ours, failed."""
+    """Returns whether the first method of any case, which is ours, failed."""
     device, deadline = arguments.device, time.monotonic() + arguments.budget
     torch.manual_seed(0)
     record = {"suite": suite, "environment": records.environment(device), "cases": []}
@@ -53,7 +54,7 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
         if arguments.only not in case.name:
             continue
         record["cases"].append(measure(case, device, seconds))
-        print(report.table(record["cases"][-1:]), flush=True)
+        print(timings(record["cases"][-1:]), flush=True)
         if not arguments.only:
             records.save(path, record)
         if time.monotonic() > deadline:
@@ -61,7 +62,7 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
             break
     if not arguments.only:
         report.write(path)
-    return any("failure" in next(iter(case["results"].values())) for case in record["cases"])
+    return any(map(our_failure, record["cases"]))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
 """The long convolution at the headline shapes. Every time includes the kernel's own transform."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from benchmarks.speed import conv_contenders as run
-from benchmarks.speed.conv_contenders import Shape
-from benchmarks.speed.measure import Case, Contender
+from lswm_kernels.bench import conv as run
+from lswm_kernels.bench.conv import Shape
+from lswm_kernels.bench.measure import Case, Method
+from lswm_kernels.conv.backends import cuda, torch_fft
+from lswm_kernels.conv.backends.contract import Operands
 
 BF16, FP32 = torch.bfloat16, torch.float32
 _SMOKE = [Shape(2, 16, 256, FP32)]
@@ -38,21 +41,30 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
 
 
 def _case(inputs: run.Inputs, backward: bool, compiled: bool) -> Case:
-    contenders: dict[str, Callable[[], Contender]] = {
-        "fft_conv": partial(run.ours, inputs, backward),
-        "rfft": partial(run.rfft, inputs, backward),
-    }
-    if compiled:
-        contenders["rfft, compiled"] = partial(run.rfft, inputs, backward, compiled=True)
-    shape = inputs.shape
-    if inputs.u.is_cuda:
-        if shape.dtype != FP32:
-            contenders["FlashFFTConv"] = partial(run.flash_fft_conv, inputs, backward)
-        if not shape.circular:
-            contenders["cuDNN"] = partial(run.cudnn, inputs, backward)
+    case, shape = run.beside_rivals(inputs, backward, compiled), inputs.shape
     if not backward:
-        contenders["fft_conv, the kernel's transform alone"] = partial(run.spectrum, inputs)
+        case.methods["fft_conv, the kernel's transform alone"] = partial(_spectrum, inputs)
     direction = "forward + backward" if backward else "forward"
     on_curve = shape == Shape(64, 768, shape.length, BF16)
     curve = (f"B = 64, H = 768, {direction}, against L", shape.length) if on_curve else None
-    return Case(f"{shape}, {direction}", contenders, curve=curve)
+    return replace(case, curve=curve)
+
+
+def _spectrum(inputs: run.Inputs) -> Method:
+    """The part of our forward that depends on the kernel alone."""
+    operands, circular = (
+        Operands(inputs.u, inputs.kernel, None, None, None, None),
+        inputs.shape.circular,
+    )
+
+    def on_cuda() -> None:
+        call = cuda.Call(operands, circular, backward=False)
+        for channels, steps in call.channel_groups([]):
+            steps.spectrum(cuda.Taps(inputs.kernel[channels]))
+
+    def on_torch() -> None:
+        transform = torch_fft.Transform(operands, circular)
+        for channels in transform.channel_groups():
+            transform.of_taps(operands, channels)
+
+    return Method(on_cuda if run.chosen_backend(inputs) == "cuda" else on_torch, share=inputs.share)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, glu
 
-from benchmarks.speed.measure import Case, Contender
 from lswm_kernels import LongConv, fft_conv
 from lswm_kernels.accuracy import relative_error
+from lswm_kernels.bench.measure import Case, Method
 
 _ERROR_LIMIT = 1e-5
 # rows, width, lengths
@@ -24,20 +24,18 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
         for length in lengths:
             layer = LongConv(width, length, device=device).requires_grad_(False)
             x = torch.randn(length, rows, width, device=device)  # time first, as steps arrive
-            # The first row is enough to show that a contender is right.
+            # The first row is enough to show that a method is right.
             exact = copy.deepcopy(layer).double()(x[None, :, 0].double())[0]
-            contenders = {
+            methods = {
                 "step": partial(_steps, layer, x, exact),
                 "dot product a step": partial(_sampled, _dot_product, 64, layer, x, exact),
                 "recomputing the prefix": partial(_sampled, _prefix, 4, layer, x, exact),
             }
             title = f"width {width}, B = {rows}"
-            yield Case(
-                f"{title}, L = {length}", contenders, length, (f"{title}, against L", length)
-            )
+            yield Case(f"{title}, L = {length}", methods, length, (f"{title}, against L", length))
 
 
-def _steps(layer: LongConv, x: Tensor, exact: Tensor) -> Contender:
+def _steps(layer: LongConv, x: Tensor, exact: Tensor) -> Method:
     _, start = layer.prefill(x[:0].transpose(0, 1))  # off the clock, like the rivals' set-up
 
     @torch.inference_mode()
@@ -49,7 +47,7 @@ def _steps(layer: LongConv, x: Tensor, exact: Tensor) -> Contender:
 
     outputs: list[Tensor] = []
     run(lambda y_t: outputs.append(y_t[0]))
-    return Contender(run, relative_error(torch.stack(outputs), exact), _ERROR_LIMIT)
+    return Method(run, relative_error(torch.stack(outputs), exact), _ERROR_LIMIT)
 
 
 def _sampled(
@@ -58,7 +56,7 @@ def _sampled(
     layer: LongConv,
     x: Tensor,
     exact: Tensor,
-) -> Contender:
+) -> Method:
     """A rival whose steps do not depend on each other, timed at evenly spaced ones.
 
     Its history and kernel are ready-made, and the rest of the layer sees one position only.
@@ -73,7 +71,7 @@ def _sampled(
         return [glu(layer.output(gelu(convolve_at(t)))) for t in positions]
 
     error = relative_error(torch.stack(run())[:, 0], exact[positions])
-    return Contender(run, error, _ERROR_LIMIT, samples / length, f"timed at {samples} positions")
+    return Method(run, error, _ERROR_LIMIT, samples / length, f"timed at {samples} positions")
 
 
 def _dot_product(x: Tensor, kernel: Tensor) -> Callable[[int], Tensor]:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from benchmarks.experiments.training import Recipe, train
-from benchmarks.speed import recurrence_contenders as run
-from benchmarks.speed.measure import Case, Contender
 from lswm_kernels import LSWM, parallel_reports
+from lswm_kernels.bench import recurrence as run
+from lswm_kernels.bench.measure import Case, Method
 from lswm_kernels.cli.models import ByteModel
 from lswm_kernels.cli.text import Text
 
@@ -45,7 +45,7 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
     for steps in [2**9] if smoke else [4**n for n in range(5, 11)]:
         case = _case(f"T = {steps:,}", reading(steps), list(_OPTIONS))
         if steps <= 2**14:  # cuDNN takes no longer ones
-            case.contenders["nn.LSTM"] = partial(run.torch_rnn, nn.LSTM, reading(steps))
+            case.methods["nn.LSTM"] = partial(run.torch_rnn, nn.LSTM, reading(steps))
         yield replace(case, curve=("text model, B = 1, against T", steps))
 
     x = reading(headline).x
@@ -64,31 +64,29 @@ def _trained(text: Text, width: int, steps: int, device: torch.device) -> ByteMo
     return model
 
 
-def _case(name: str, inputs: run.Inputs, contenders: list[str]) -> Case:
+def _case(name: str, inputs: run.Inputs, methods: list[str]) -> Case:
     @cache
     def sequential() -> list[torch.Tensor]:
-        return inputs.gradients(run.with_options(parallel=False, recompute=True))
+        return inputs.results(run.with_options(parallel=False, recompute=True))
 
-    def checked(label: str) -> Contender:
+    def checked(label: str) -> Method:
         """Against float64 over the first steps, and the sequential kernel over the whole."""
-        contender = run.ours(inputs, **_OPTIONS[label])
+        method = run.ours(inputs, **_OPTIONS[label])
         if label == "sequential":
-            return contender
+            return method
         results, note = _with_note(inputs, _OPTIONS[label])
-        error = max(contender.error, run.worst(results, sequential()))
-        return replace(contender, error=error, note=note)
+        error = max(method.error, run.worst(results, sequential()))
+        return replace(method, error=error, note=note)
 
-    return Case(name, {label: partial(checked, label) for label in contenders}, inputs.x.shape[1])
+    return Case(name, {label: partial(checked, label) for label in methods}, inputs.x.shape[1])
 
 
 def _hopeless(name: str, inputs: run.Inputs) -> Case:
     """No two ways of rounding agree for long on such weights, so there is nothing to check."""
 
-    def unchecked(label: str) -> Contender:
+    def unchecked(label: str) -> Method:
         function = run.with_options(**_OPTIONS[label])
-        return Contender(
-            lambda: inputs.gradients(function), note=_with_note(inputs, _OPTIONS[label])[1]
-        )
+        return Method(lambda: inputs.results(function), note=_with_note(inputs, _OPTIONS[label])[1])
 
     builders = {label: partial(unchecked, label) for label in ("sequential", "parallel")}
     return Case(name, dict(builders), inputs.x.shape[1])
@@ -96,7 +94,7 @@ def _hopeless(name: str, inputs: run.Inputs) -> Case:
 
 def _with_note(inputs: run.Inputs, options: dict[str, Any]) -> tuple[list[torch.Tensor], str]:
     with parallel_reports() as reports:
-        results = inputs.gradients(run.with_options(**options))
+        results = inputs.results(run.with_options(**options))
     if not reports:
         return results, ""
     outcome = "converged" if all(report.converged for report in reports) else "gave up"

@@ -8,49 +8,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import records
+from lswm_kernels.bench.tables import TIMINGS_LEGEND, duration, ratio_to_first, timings
 
 
 def write(path: Path) -> None:
     """Writes a .md and a .png beside the JSON file at `path`, from that file alone."""
     record = records.load(path)
     text = (
-        f"# {record['suite']}\n\n{records.describe(record['environment'])}\n\n"
-        "Times are medians, and the spread is the interquartile range. "
-        "A ratio above 1 means slower than the case's first row.\n\n"
+        f"# {record['suite']}\n\n{records.describe(record['environment'])}\n\n{TIMINGS_LEGEND}\n\n"
     )
-    path.with_suffix(".md").write_text(text + table(record["cases"]))
+    path.with_suffix(".md").write_text(text + timings(record["cases"]))
     _figure(record).savefig(path.with_suffix(".png"), dpi=90)
-
-
-def table(cases: list[dict[str, Any]]) -> str:
-    rows = []
-    for case in cases:
-        for index, (name, result) in enumerate(case["results"].items()):
-            label = "" if index else case["name"]
-            error = "" if result.get("error") is None else f"{result['error']:.1e}"
-            if "seconds" not in result:
-                why = " ".join(result.get("failure", result.get("absent", "")).split())
-                rows.append([label, name, "", "", "", "", error, why])
-                continue
-            time = _duration(result["seconds"]) + (" a step" if case["steps"] > 1 else "")
-            ratio = _ratio(case, result)
-            memory = f"{result['peak_bytes'] / 2**20:,.0f} MiB" if result["share"] == 1 else ""
-            cells = [time, f"{result['spread']:.0%}", f"{ratio:.2f}" if ratio else "", memory]
-            rows.append([label, name, *cells, error, result["note"]])
-    header = ["Case", "Contender", "Time", "Spread", "Ratio", "Peak memory", "Error", "Note"]
-    return records.table(header, rows)
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("s", 1), ("ms", 1e-3)):
-        if seconds >= size:
-            return f"{seconds / size:.3g} {unit}"
-    return f"{seconds * 1e6:.3g} µs"
-
-
-def _ratio(case: dict[str, Any], result: dict[str, Any]) -> float | None:
-    first = next(iter(case["results"].values()))
-    return result["seconds"] / first["seconds"] if "seconds" in first else None
 
 
 def _timed(case: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -82,10 +50,10 @@ def _draw_bars(axes: Axes, cases: list[dict[str, Any]]) -> None:
             0.01, y, case["name"], transform=axes.get_yaxis_transform(), weight="bold", size=8
         )
         for index, (name, result) in enumerate(_timed(case).items()):
-            if ratio := _ratio(case, result):
+            if ratio := ratio_to_first(case, result):
                 y -= 1
                 bar = axes.barh(y + 0.2, ratio, color="C0" if index == 0 else "0.7")
-                axes.bar_label(bar, [f" {ratio:.3g}×  {_duration(result['seconds'])}"], size=8)
+                axes.bar_label(bar, [f" {ratio:.3g}×  {duration(result['seconds'])}"], size=8)
                 ticks[y + 0.2] = name
         y -= 1.5
     axes.set_yticks(list(ticks), list(ticks.values()), size=8)
@@ -101,7 +69,7 @@ def _draw_curves(time: Axes, memory: Axes, cases: list[dict[str, Any]]) -> None:
     for index, (name, points) in enumerate(lines.items()):
         style = {"marker": "o", "markersize": 3, "color": f"C{index}"}
         time.loglog([p[0] for p in points], [p[1] for p in points], label=name, **style)
-        peaks = {x: r["peak_bytes"] / 2**20 for x, _, r in points if r["share"] == 1}
+        peaks = {x: (r["peak_bytes"] or 0) / 2**20 for x, _, r in points if r["share"] == 1}
         memory.loglog(list(peaks), [max(peak, 1) for peak in peaks.values()], **style)
     time.set_ylabel("seconds")
     memory.set_ylabel("peak memory, MiB (1 at least)")

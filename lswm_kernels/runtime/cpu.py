@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from lswm_kernels._torch_compat import extension_path
+
 _BUILDS = {"AVX512": "avx512", "AVX2": "avx2"}
 _OUT_OF_MEMORY = 1  # LswmStatus in csrc/cpu/host.h
 
@@ -47,7 +49,7 @@ def call(entry: str, arguments: bytes | ctypes.Structure, *, threaded: bool) -> 
 def _host(threaded: bool, on_main_thread: bool) -> ctypes.Array[ctypes.c_void_p]:
     """LswmHost in csrc/cpu/host.h."""
     # Windows looks for a symbol only in the library that is named, and not in those that it loads.
-    torch_library = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)
+    torch_library = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else extension_path())
     functions = [
         torch_library.torch_parallel_for if threaded else 0,
         ctypes.pythonapi.PyEval_SaveThread,

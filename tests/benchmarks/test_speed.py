@@ -7,9 +7,10 @@ import torch
 
 from benchmarks import gpu_report, records
 from benchmarks.gpu_report import Stage
-from benchmarks.speed import SUITES, report
+from benchmarks.speed import SUITES
 from benchmarks.speed.__main__ import main
-from benchmarks.speed.measure import Case, Contender, measure
+from lswm_kernels.bench.measure import Case, Method, measure
+from lswm_kernels.bench.tables import timings
 
 
 @pytest.mark.parametrize("suite", SUITES)
@@ -26,25 +27,25 @@ def test_each_suite_runs_and_stores_its_results(suite, tmp_path, monkeypatch):
     assert path.with_suffix(".png").exists()
 
 
-def test_a_wrong_or_broken_contender_is_not_timed():
+def test_a_wrong_or_broken_method_is_not_timed():
     def missing():
         raise ImportError
 
-    contenders = {
-        "right": lambda: Contender(list, error=1e-7, limit=1e-5),
-        "wrong": lambda: Contender(list, error=1e-3, limit=1e-5),
-        "nan": lambda: Contender(list, error=torch.nan, limit=1e-5),
-        "broken": lambda: Contender(lambda: 1 / 0),
+    methods = {
+        "right": lambda: Method(list, error=1e-7, limit=1e-5),
+        "wrong": lambda: Method(list, error=1e-3, limit=1e-5),
+        "nan": lambda: Method(list, error=torch.nan, limit=1e-5),
+        "broken": lambda: Method(lambda: 1 / 0),
         "missing": missing,
     }
-    case = measure(Case("case", contenders), torch.device("cpu"), seconds=0)
+    case = measure(Case("case", methods), torch.device("cpu"), seconds=0)
     assert [name for name, result in case["results"].items() if "seconds" in result] == ["right"]
-    assert all(why in report.table([case]) for why in ("wrong", "ZeroDivision", "not installed"))
+    assert all(why in timings([case]) for why in ("wrong", "ZeroDivision", "not installed"))
 
 
 @pytest.mark.parametrize("path", sorted(records.RESULTS.glob("speed-*.json")), ids=lambda p: p.stem)
 def test_stored_tables_come_from_the_stored_data(path):
-    assert report.table(records.load(path)["cases"]) in path.with_suffix(".md").read_text()
+    assert timings(records.load(path)["cases"]) in path.with_suffix(".md").read_text()
 
 
 def test_the_gpu_report_runs_on_a_cpu(tmp_path, monkeypatch):

@@ -1,20 +1,18 @@
 """Ways to run one long convolution: ours, and the rivals'."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from benchmarks.speed.measure import Contender
 from lswm_kernels import fft_conv
 from lswm_kernels.accuracy import relative_error
+from lswm_kernels.bench.measure import Case, Method
 from lswm_kernels.conv import backends
-from lswm_kernels.conv.backends import cuda, torch_fft
-from lswm_kernels.conv.backends.contract import Operands
 
-# Channels are independent, so a contender takes as many as fit and its time is scaled to the rest.
+# Channels are independent, so a method takes as many as fit and its time is scaled to the rest.
 _OUR_BYTES_PER_VALUE, _RIVAL_BYTES_PER_VALUE = 96, 512
 _CHANNEL_STEP = 16  # FlashFFTConv needs a multiple
 _CHECKED_CHANNELS = 2
@@ -64,9 +62,9 @@ class Inputs:
             torch.randn(shape.batch, channels, shape.length, device=device, dtype=shape.dtype)
             for _ in range(4 if shape.gated else 2)
         )
-        return cls(
-            shape, u, torch.randn(channels, taps, device=device) / taps**0.5, tuple(gates), dy
-        )
+        kernel_dtype = torch.promote_types(shape.dtype, torch.float32)
+        kernel = torch.randn(channels, taps, device=device, dtype=kernel_dtype) / taps**0.5
+        return cls(shape, u, kernel, tuple(gates), dy)
 
     @property
     def share(self) -> float:
@@ -81,15 +79,13 @@ class Inputs:
         y = convolve(*leaves[:2], self.shape.circular, *leaves[2:])
         return [y.detach(), *(torch.autograd.grad(y, leaves, self.dy) if backward else ())]
 
-    def contender(self, convolve: Convolution, backward: bool, note: str = "") -> Contender:
+    def method(self, convolve: Convolution, backward: bool, note: str = "") -> Method:
         """Its error is the worst of y and the gradients against float64, over a few channels."""
         results = [_first(_CHECKED_CHANNELS, x) for x in self.results(convolve, backward)]
         wide = self.map(lambda x: _first(_CHECKED_CHANNELS, x).double())
-        exact = wide.results(functools.partial(_fft_conv, backend="reference"), backward)
+        exact = wide.results(partial(_fft_conv, backend="reference"), backward)
         error = max(map(relative_error, results, exact))
-        return Contender(
-            lambda: self.results(convolve, backward), error, share=self.share, note=note
-        )
+        return Method(lambda: self.results(convolve, backward), error, share=self.share, note=note)
 
 
 def _first(channels: int, x: Tensor) -> Tensor:
@@ -110,33 +106,32 @@ def _fft_conv(
     )
 
 
-def _backend(inputs: Inputs) -> str:
-    return backends.choose(None, inputs.u.device, inputs.u.dtype, inputs.shape.length)
+def beside_rivals(
+    inputs: Inputs, backward: bool, compiled: bool, backend: str | None = None
+) -> Case:
+    """`compiled` adds the baseline that torch.compile must build first."""
+    methods: dict[str, Callable[[], Method]] = {
+        "fft_conv": partial(ours, inputs, backward, backend),
+        "rfft": partial(rfft, inputs, backward),
+    }
+    if compiled:
+        methods["rfft, compiled"] = partial(rfft, inputs, backward, compiled=True)
+    if inputs.u.is_cuda and inputs.u.element_size() == 2:
+        methods["FlashFFTConv"] = partial(flash_fft_conv, inputs, backward)
+    if inputs.u.is_cuda and not inputs.shape.circular:
+        methods["cuDNN"] = partial(cudnn, inputs, backward)
+    return Case(f"{inputs.shape}, {'forward + backward' if backward else 'forward'}", methods)
 
 
-def ours(inputs: Inputs, backward: bool) -> Contender:
-    contender = inputs.contender(_fft_conv, backward, _backend(inputs))
-    return replace(contender, limit=max(2e-6, torch.finfo(inputs.u.dtype).eps / 3))
+def chosen_backend(inputs: Inputs, backend: str | None = None) -> str:
+    return backends.choose(backend, inputs.u.device, inputs.u.dtype, inputs.shape.length)
 
 
-def spectrum(inputs: Inputs) -> Contender:
-    """The part of our forward that depends on the kernel alone."""
-    operands, circular = (
-        Operands(inputs.u, inputs.kernel, None, None, None, None),
-        inputs.shape.circular,
-    )
-
-    def on_cuda() -> None:
-        call = cuda.Call(operands, circular, backward=False)
-        for channels, steps in call.channel_groups([]):
-            steps.spectrum(cuda.Taps(inputs.kernel[channels]))
-
-    def on_torch() -> None:
-        transform = torch_fft.Transform(operands, circular)
-        for channels in transform.channel_groups():
-            transform.of_taps(operands, channels)
-
-    return Contender(on_cuda if _backend(inputs) == "cuda" else on_torch, share=inputs.share)
+def ours(inputs: Inputs, backward: bool, backend: str | None = None) -> Method:
+    convolve = partial(_fft_conv, backend=backend)
+    method = inputs.method(convolve, backward, chosen_backend(inputs, backend))
+    # Rounding to 16 bits costs a fifth of eps on average, and up to a half in a small result.
+    return replace(method, limit=max(2e-6, torch.finfo(inputs.u.dtype).eps / 2))
 
 
 def _gated(convolve: Callable[[Tensor], Tensor], u: Tensor, *gates: Tensor) -> Tensor:
@@ -149,37 +144,39 @@ def _rfft(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor) -> Tensor:
 
     def convolve(z: Tensor) -> Tensor:
         # Scaling the kernel's spectrum spares the inverse a pass over the rows.
-        product = torch.fft.rfft(z.float(), size) * torch.fft.rfft(kernel, size, norm="forward")
+        product = torch.fft.rfft(z.to(kernel.dtype), size) * torch.fft.rfft(
+            kernel, size, norm="forward"
+        )
         return torch.fft.irfft(product, size, norm="forward")[..., :length].to(z.dtype)
 
     return _gated(convolve, u, *gates)
 
 
-@functools.cache
+@cache
 def _compiled_rfft() -> Convolution:
     return torch.compile(_rfft, fullgraph=True)
 
 
-def rfft(inputs: Inputs, backward: bool, compiled: bool = False) -> Contender:
-    return _for_rival(inputs).contender(_compiled_rfft() if compiled else _rfft, backward)
+def rfft(inputs: Inputs, backward: bool, compiled: bool = False) -> Method:
+    return _for_rival(inputs).method(_compiled_rfft() if compiled else _rfft, backward)
 
 
-def flash_fft_conv(inputs: Inputs, backward: bool) -> Contender:
+def flash_fft_conv(inputs: Inputs, backward: bool) -> Method:
     from flashfftconv import FlashFFTConv
 
     shape = inputs.shape
     size = shape.length if shape.circular else 2 * shape.length
     module = FlashFFTConv(size, dtype=shape.dtype).to(inputs.u.device)
-    return _for_rival(inputs).contender(
+    return _for_rival(inputs).method(
         lambda u, kernel, circular, *gates: module(u, kernel, *gates), backward
     )
 
 
-def cudnn(inputs: Inputs, backward: bool) -> Contender:
+def cudnn(inputs: Inputs, backward: bool) -> Method:
     from cudnn.ops import fft_causal_conv1d
 
     def convolve(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor) -> Tensor:
         return _gated(lambda z: fft_causal_conv1d(z, kernel.to(z.dtype)), u, *gates)
 
     note = "gates in PyTorch" if inputs.gates else ""
-    return _for_rival(inputs).contender(convolve, backward, note)
+    return _for_rival(inputs).method(convolve, backward, note)

@@ -1,0 +1,1 @@
+"""Checking and timing beside the rivals, for `lswm-kernels bench` and benchmarks/speed."""

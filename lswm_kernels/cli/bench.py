@@ -1,0 +1,92 @@
+"""Check and time one shape beside the reference and the rivals present."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+
+from lswm_kernels.bench import conv, recurrence, tables
+from lswm_kernels.bench.measure import Case, measure, our_failure
+from lswm_kernels.cli import options
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+_STDOUT = Path("-")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    operators = parser.add_subparsers(required=True, dest="operator")
+    lswm = operators.add_parser("lswm", help="the recurrence")
+    _add_shared_arguments(lswm, batch_size=32, length=1024, width=128)
+    lswm.add_argument("--heads", type=options.count, default=1, metavar="N", help="(default: 1)")
+    lswm.set_defaults(case=_recurrence)
+
+    fft_conv = operators.add_parser("conv", help="the long convolution")
+    _add_shared_arguments(fft_conv, batch_size=8, length=4096, width=256)
+    fft_conv.add_argument("--taps", type=options.count, metavar="N", help="(default: the length)")
+    fft_conv.add_argument("--circular", action="store_true", help="(default: causal)")
+    fft_conv.add_argument("--ungated", action="store_true", help="leave out both gates")
+    fft_conv.set_defaults(case=_convolution)
+
+
+def _add_shared_arguments(
+    parser: argparse.ArgumentParser, batch_size: int, length: int, width: int
+) -> None:
+    add = parser.add_argument
+    for flag, size in (("--batch-size", batch_size), ("--length", length), ("--width", width)):
+        add(flag, type=options.count, default=size, metavar="N", help=f"(default: {size})")
+    add("--dtype", choices=[*_DTYPES, *_DTYPES.values()], help="(default: bf16 on a GPU, or fp32)")
+    add("--forward-only", action="store_true", help="(default: forward and backward)")
+    add("--compile", action="store_true", help="add the baselines that torch.compile builds")
+    add("--seconds", type=options.rate, default=1, metavar="X", help="for each method (default: 1)")
+    options.add_device(parser)
+    add("--backend", help="(default: the fastest)")
+    add("--json", type=Path, nargs="?", const=_STDOUT, metavar="FILE", help="(default: print it)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = options.device(arguments.device)
+    name = arguments.dtype or ("bf16" if device.type == "cuda" else "fp32")
+    dtype = getattr(torch, _DTYPES.get(name, name))
+    # Denormals would slow only the rivals. torch's threads inherit this when they start.
+    torch.set_flush_denormal(True)
+    try:
+        torch.manual_seed(0)
+        measured = measure(arguments.case(arguments, device, dtype), device, arguments.seconds)
+    finally:
+        torch.set_flush_denormal(False)
+
+    environment = tables.environment(device)
+    record = json.dumps({"environment": environment, "cases": [measured]}, indent=1)
+    if arguments.json == _STDOUT:
+        print(record)
+    else:
+        print(tables.describe(environment), tables.TIMINGS_LEGEND, "", sep="\n")
+        print(tables.timings([measured], aligned=True), end="")
+        if arguments.json:
+            arguments.json.write_text(record + "\n")
+    if failure := our_failure(measured):
+        raise RuntimeError(failure)
+    return 0
+
+
+def _recurrence(arguments: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Case:
+    head_width, remainder = divmod(arguments.width, arguments.heads)
+    if remainder:
+        raise ValueError(f"--heads must divide --width, {arguments.width}, got {arguments.heads}")
+    sizes = (arguments.batch_size, arguments.length, arguments.heads, head_width)
+    shape = recurrence.Shape(dtype, *sizes)
+    inputs = recurrence.Inputs.random(shape, device, backward=not arguments.forward_only)
+    recurrence.chosen_backend(inputs, arguments.backend)  # refuses at once
+    return recurrence.beside_rivals(inputs, arguments.compile, arguments.backend)
+
+
+def _convolution(arguments: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Case:
+    if arguments.taps and arguments.taps > arguments.length:
+        raise ValueError(f"--taps must be at most --length, {arguments.length}")
+    sizes = (arguments.batch_size, arguments.width, arguments.length)
+    shape = conv.Shape(*sizes, dtype, not arguments.ungated, arguments.circular, arguments.taps)
+    inputs = conv.Inputs.random(shape, device)
+    conv.chosen_backend(inputs, arguments.backend)  # refuses at once
+    backward = not arguments.forward_only
+    return conv.beside_rivals(inputs, backward, arguments.compile, arguments.backend)
