@@ -39,7 +39,7 @@ class BuildWithNinja(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         library = Path(self.get_ext_fullpath(ext.name)).resolve()
         compiler = f"{os.environ.get('CXX', 'c++')} {shlex.join(ext.extra_compile_args)}"
-        objects = [f"{Path(source).stem}.o" for source in ext.sources]
+        objects = [f"{source}.o" for source in ext.sources]
         with open(folder / "build.ninja", "w") as file:
             build = ninja.Writer(file)
             command = f"{compiler} -MMD -MF $out.d -c $in -o $out"
@@ -70,7 +70,7 @@ setup(
     ext_modules=[
         Extension(
             f"lswm_kernels.runtime.liblswm_{name}",
-            sources=["csrc/cpu/forward.cpp", "csrc/cpu/backward.cpp"],
+            sources=sorted(path.as_posix() for path in Path("csrc/cpu").glob("*/*.cpp")),
             extra_compile_args=FLAGS + flags,
             optional=True,  # with no compiler, everything else still installs
         )

@@ -31,10 +31,18 @@ FAULTS = {
         "csrc/common/cell.h", "d.c += d.h * softsign", "d.c -= d.h * softsign", COMMON_SUITE, "cuda"
     ),
     "cpu: 32-bit offset": Fault(
-        "csrc/cpu/sweep.h", "+ t * step_stride_", "+ int32_t(t * step_stride_)", COMMON_SUITE, "cpu"
+        "csrc/cpu/recurrence/sweep.h",
+        "+ t * step_stride_",
+        "+ int32_t(t * step_stride_)",
+        COMMON_SUITE,
+        "cpu",
     ),
     "cpu: padding stays on the tape": Fault(
-        "csrc/cpu/backward.cpp", "if (r >= step.live_rows) return;", "return;", COMMON_SUITE, "cpu"
+        "csrc/cpu/recurrence/backward.cpp",
+        "if (r >= step.live_rows) return;",
+        "return;",
+        COMMON_SUITE,
+        "cpu",
     ),
     "triton: dropped mask": Fault(
         f"{TRITON}/tiles.py",

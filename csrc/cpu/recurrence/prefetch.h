@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "memory.h"
+#include "../memory.h"
 #include "products.h"
 
 namespace lswm {

@@ -8,13 +8,13 @@
 // narrow head hundreds of times larger, so only one wave's exist at a time.
 #pragma once
 
+#include "../simd.h"
+#include "../threads.h"
 #include "lswm.h"
 #include "panels.h"
-#include "simd.h"
-#include "threads.h"
 
 // After simd.h, which declares `damping`.
-#include "../common/cell.h"
+#include "../../common/cell.h"
 
 namespace lswm {
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "host.h"
+#include "../host.h"
 
 extern "C" {
 

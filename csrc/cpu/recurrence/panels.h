@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "memory.h"
-#include "simd.h"
+#include "../memory.h"
+#include "../simd.h"
 
 namespace lswm {
 
