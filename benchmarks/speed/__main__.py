@@ -6,12 +6,13 @@ import math
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks import records
 from benchmarks.speed import SUITES, report
-from lswm_kernels.bench.measure import measure, our_failure
+from lswm_kernels.bench.measure import fair_conditions, measure, our_failure
 from lswm_kernels.bench.tables import timings
 
 
@@ -37,7 +38,8 @@ def main() -> int:
             for path in arguments.output.glob(f"speed-{suite}-*.json"):
                 report.write(path)
         else:
-            failed |= run_suite(suite, arguments)
+            with fair_conditions():
+                failed |= run_suite(suite, arguments)
     return int(failed)
 
 
@@ -50,13 +52,16 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
     path = arguments.output / f"speed-{suite}-{hardware}.json"
     seconds = 0 if arguments.smoke else 0.3 if device.type == "cuda" else 3
     cases = importlib.import_module(f"benchmarks.speed.{suite}").cases(device, arguments.smoke)
+
+    def store(measured: dict[str, Any]) -> None:
+        if not arguments.only:
+            records.save(path, record | {"cases": [*record["cases"], measured]})
+
     for case in cases:
         if arguments.only not in case.name:
             continue
-        record["cases"].append(measure(case, device, seconds))
+        record["cases"].append(measure(case, device, seconds, store))
         print(timings(record["cases"][-1:]), flush=True)
-        if not arguments.only:
-            records.save(path, record)
         if time.monotonic() > deadline:
             print(f"{suite}: out of time; any later cases were left out")
             break
@@ -66,6 +71,4 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
 
 
 if __name__ == "__main__":
-    # Before torch starts its threads, which inherit this. Denormals would slow only the rivals.
-    torch.set_flush_denormal(True)
     raise SystemExit(main())

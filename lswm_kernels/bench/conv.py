@@ -114,12 +114,12 @@ def beside_rivals(
         "fft_conv": partial(ours, inputs, backward, backend),
         "rfft": partial(rfft, inputs, backward),
     }
-    if compiled:
-        methods["rfft, compiled"] = partial(rfft, inputs, backward, compiled=True)
     if inputs.u.is_cuda and inputs.u.element_size() == 2:
         methods["FlashFFTConv"] = partial(flash_fft_conv, inputs, backward)
     if inputs.u.is_cuda and not inputs.shape.circular:
         methods["cuDNN"] = partial(cudnn, inputs, backward)
+    if compiled:
+        methods["rfft, compiled"] = partial(rfft, inputs, backward, compiled=True)
     return Case(f"{inputs.shape}, {'forward + backward' if backward else 'forward'}", methods)
 
 

@@ -4,14 +4,15 @@ import ctypes
 import gc
 import math
 import re
-import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lswm_kernels.runtime.devices import synchronize
@@ -35,29 +36,58 @@ class Method:
 class Case:
     name: str
     # Ratios are to the first. A builder that raises ImportError is listed as not installed.
+    # Those that are slow to build go last.
     methods: dict[str, Callable[[], Method]]
     steps: int = 1  # times are given per step
     curve: tuple[str, int] | None = None  # (title, x): cases with one title share a log-log plot
 
 
-def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
-    """Each method gets about `seconds`. One that fails is recorded, and the rest go on."""
+@contextmanager
+def fair_conditions() -> Iterator[None]:
+    """Enter it before torch starts its threads, which inherit the handling of denormals."""
+    precision, cudnn_tf32 = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    # With TF32, an fp32 result would fail its check, and cuDNN would do less work than we do.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_flush_denormal(True)  # they would slow only the rivals
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.backends.cudnn.allow_tf32 = cudnn_tf32
+        torch.set_float32_matmul_precision(precision)
+
+
+def measure(
+    case: Case,
+    device: torch.device,
+    seconds: float,
+    store: Callable[[dict[str, Any]], object] = lambda measured: None,
+) -> dict[str, Any]:
+    """Each method gets about `seconds`. One that fails is recorded, and the rest go on.
+
+    A rival's build may outlast a time limit, so after each method `store` gets the results so far,
+    from one sample each.
+    """
     results: dict[str, dict[str, Any]] = {}
+    measured = {"name": case.name, "steps": case.steps, "curve": case.curve, "results": results}
     ready: dict[str, tuple[Method, int]] = {}
     for name, build in case.methods.items():
         try:
             method = build()
             results[name] = {"error": _finite(method.error), "note": method.note}
-            if method.error is not None and not method.error <= method.limit:
+            if method.error is None or method.error <= method.limit:
+                method.run()  # compiles, and fills caches
+                results[name]["peak_bytes"], once = _peak_memory_and_time(method.run, device)
+                results[name] |= _summary([once], method, case)
+                ready[name] = (method, int(_SHORTEST_SAMPLE / once) + 1)
+            else:
                 results[name]["failure"] = f"wrong: its error is above {method.limit:.1e}"
-                continue
-            method.run()  # compiles, and fills caches
-            results[name]["peak_bytes"], once = _peak_memory_and_time(method.run, device)
-            ready[name] = (method, int(_SHORTEST_SAMPLE / once) + 1)
         except ImportError:
             results[name] = {"absent": "not installed"}
         except Exception as error:
             results[name] = {"failure": f"{type(error).__name__}: {error}"[:400]}
+        store(measured)
 
     samples: dict[str, list[float]] = {name: [] for name in ready}
     for turn in range(_MOST_SAMPLES):
@@ -65,11 +95,19 @@ def measure(case: Case, device: torch.device, seconds: float) -> dict[str, Any]:
             if turn < _FEWEST_SAMPLES or sum(samples[name]) * repeats < seconds:
                 samples[name].append(_seconds(method.run, repeats, device))
     for name, (method, _) in ready.items():
-        scaled = [sample / method.share / case.steps for sample in samples[name]]
-        low, median, high = statistics.quantiles(scaled, n=4, method="inclusive")
-        results[name] |= {"seconds": median, "spread": (high - low) / median}
-        results[name] |= {"samples": len(scaled), "share": method.share}
-    return {"name": case.name, "steps": case.steps, "curve": case.curve, "results": results}
+        results[name] |= _summary(samples[name], method, case)
+    store(measured)
+    return measured
+
+
+def _summary(samples: list[float], method: Method, case: Case) -> dict[str, float]:
+    low, median, high = np.quantile(samples, [0.25, 0.5, 0.75]).tolist()
+    return {
+        "seconds": median / method.share / case.steps,
+        "spread": (high - low) / median,
+        "samples": len(samples),
+        "share": method.share,
+    }
 
 
 def _finite(error: float | None) -> float | None:

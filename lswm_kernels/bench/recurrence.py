@@ -90,15 +90,16 @@ def beside_rivals(inputs: Inputs, compiled: bool, backend: str | None = None) ->
         if backends.load(name).unsupported(device, shape.dtype, shape.width) is None:
             methods[f"lswm, {name}"] = partial(ours, inputs, backend=name)
     methods["reference loop"] = loop = partial(reference_loop, inputs, _LOOP_STEPS[device.type])
-    if compiled:
-        methods["loop, step compiled"] = partial(loop, compiled=True)
     if inputs.x.is_cuda:
         methods["loop under a CUDA graph"] = lambda: under_cuda_graph(loop())
-        if compiled:
-            methods["both"] = lambda: under_cuda_graph(loop(compiled=True))
-        methods["FlashRNN LSTM"] = partial(flashrnn_lstm, inputs)
     methods["nn.LSTM"] = partial(torch_rnn, nn.LSTM, inputs)
     methods["nn.GRU"] = partial(torch_rnn, nn.GRU, inputs)
+    if compiled:
+        methods["loop, step compiled"] = partial(loop, compiled=True)
+    if compiled and inputs.x.is_cuda:
+        methods["compiled loop under a CUDA graph"] = lambda: under_cuda_graph(loop(compiled=True))
+    if inputs.x.is_cuda:
+        methods["FlashRNN LSTM"] = partial(flashrnn_lstm, inputs)
     return Case(f"{shape}{', forward' if inputs.dy is None else ''}", methods, shape.steps)
 
 

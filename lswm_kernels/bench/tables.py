@@ -57,7 +57,8 @@ def timings(cases: list[dict[str, Any]], aligned: bool = False) -> str:
             ratio = ratio_to_first(case, result)
             peak = result["peak_bytes"] if result["share"] == 1 else None
             memory = "" if peak is None else f"{peak / 2**20:,.0f} MiB"
-            cells = [time, f"{result['spread']:.0%}", f"{ratio:.2f}" if ratio else "", memory]
+            spread = f"{result['spread']:.0%}" if result["samples"] > 1 else "one sample"
+            cells = [time, spread, f"{ratio:.2f}" if ratio else "", memory]
             rows.append([label, name, *cells, error, result["note"]])
     header = ["Case", "Method", "Time", "Spread", "Ratio", "Peak memory", "Error", "Note"]
     return table(header, rows, aligned)

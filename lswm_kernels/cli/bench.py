@@ -3,11 +3,12 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lswm_kernels.bench import conv, recurrence, tables
-from lswm_kernels.bench.measure import Case, measure, our_failure
+from lswm_kernels.bench.measure import Case, fair_conditions, measure, our_failure
 from lswm_kernels.cli import options
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -48,23 +49,25 @@ def run(arguments: argparse.Namespace) -> int:
     device = options.device(arguments.device)
     name = arguments.dtype or ("bf16" if device.type == "cuda" else "fp32")
     dtype = getattr(torch, _DTYPES.get(name, name))
-    # Denormals would slow only the rivals. torch's threads inherit this when they start.
-    torch.set_flush_denormal(True)
-    try:
-        torch.manual_seed(0)
-        measured = measure(arguments.case(arguments, device, dtype), device, arguments.seconds)
-    finally:
-        torch.set_flush_denormal(False)
-
     environment = tables.environment(device)
-    record = json.dumps({"environment": environment, "cases": [measured]}, indent=1)
+
+    def as_json(measured: dict[str, Any]) -> str:
+        return json.dumps({"environment": environment, "cases": [measured]}, indent=1)
+
+    def store(measured: dict[str, Any]) -> None:
+        if arguments.json not in (None, _STDOUT):
+            arguments.json.write_text(as_json(measured) + "\n")
+
+    torch.manual_seed(0)
+    with fair_conditions():
+        measured = measure(
+            arguments.case(arguments, device, dtype), device, arguments.seconds, store
+        )
     if arguments.json == _STDOUT:
-        print(record)
+        print(as_json(measured))
     else:
         print(tables.describe(environment), tables.TIMINGS_LEGEND, "", sep="\n")
         print(tables.timings([measured], aligned=True), end="")
-        if arguments.json:
-            arguments.json.write_text(record + "\n")
     if failure := our_failure(measured):
         raise RuntimeError(failure)
     return 0
