@@ -1,7 +1,26 @@
-"""PyTorch's recurrent layers, in the shape of `LSWMEncoder`."""
+"""What lets PyTorch's recurrent layers and ours take each other's place in a model."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+
+Layer = Callable[..., nn.Module]  # takes nn.LSTM's arguments
+
+
+class OutputsOf(nn.Module):
+    """A recurrent layer without its final state, for `nn.Sequential`."""
+
+    def __init__(self, rnn: nn.Module) -> None:
+        super().__init__()
+        self.rnn = rnn
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.rnn(x)[0]
+
+
+def detached(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(field.detach() for field in state)
 
 
 class TorchEncoder(nn.Module):

@@ -45,6 +45,7 @@ class Step(NamedTuple):
     tokens: int  # these three count from the start of training
     seconds: float
     cpu_seconds: float
+    gradient_norm: float = 0.0  # before clipping
 
 
 def train(
@@ -69,7 +70,8 @@ def train(
             optimizer.zero_grad()
             loss.backward()
             # A gradient that overflows is a result: its step is skipped and the run goes on.
-            if nn.utils.clip_grad_norm_(model.parameters(), recipe.max_norm).isfinite():
+            norm = nn.utils.clip_grad_norm_(model.parameters(), recipe.max_norm)
+            if norm.isfinite():
                 optimizer.step()
             score = Score(loss.item(), accuracy.item())  # waits for a GPU
             seconds += time.perf_counter() - start
@@ -78,7 +80,7 @@ def train(
             batch_tokens = inputs.shape[0] * inputs.shape[1]
             cost = batch_tokens if recipe.unit == "token" else 1
             spent, tokens = spent + cost, tokens + batch_tokens
-            history.append(Step(*score, tokens, seconds, cpu_seconds))
+            history.append(Step(*score, tokens, seconds, cpu_seconds, norm.item()))
             after_step(history[-1])
             progress.set_postfix(score._asdict(), refresh=False)
             progress.update(cost)
