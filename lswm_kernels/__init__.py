@@ -5,7 +5,7 @@ from lswm_kernels.conv.layers import ConvCache, H3Conv, LongConv, parameter_grou
 from lswm_kernels.recurrence.encoder import LSWMEncoder
 from lswm_kernels.recurrence.functional import lswm
 from lswm_kernels.recurrence.layers import LSWM
-from lswm_kernels.recurrence.parallel.reports import ParallelReport, parallel_reports
+from lswm_kernels.recurrence.schedules.reports import ParallelReport, parallel_reports
 from lswm_kernels.recurrence.state import LSWMState
 
 __all__ = [

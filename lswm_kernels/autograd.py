@@ -19,14 +19,19 @@ from lswm_kernels._torch_compat import any_requires_grad, needs_dispatcher
 
 
 def differentiable(
-    operator: str, op: Any, setup_context: Callable[..., None], backward: Callable[..., Any]
+    operator: str,
+    op: Any,
+    setup_context: Callable[..., None],
+    backward: Callable[..., Any],
+    unchecked_body: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """A `torch.library.custom_op` with its backward. Call the result with every argument, in order.
 
-    `operator` is the name that users know it by.
+    `operator` is the name that users know it by. If the op repeats its caller's checks for the sake
+    of traced programs, `unchecked_body` is the rest of it, which is all that an eager call needs.
     """
     op.register_autograd(backward, setup_context=setup_context)  # for exported programs
-    body = _torch_compat.body_of(op)
+    body = unchecked_body or _torch_compat.body_of(op)
 
     def direct_forward(ctx: Any, *arguments: Any) -> Any:
         output = body(*arguments)

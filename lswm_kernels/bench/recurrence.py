@@ -120,10 +120,7 @@ def with_options(**options: Any) -> Callable[..., Tensor]:
 
 
 def chosen_backend(inputs: Inputs, backend: str | None) -> str:
-    dtype = inputs.x.dtype
-    if not inputs.x.is_cuda:  # where `lswm` widens 16-bit tensors
-        dtype = torch.promote_types(dtype, torch.float32)
-    return backends.choose(backend, inputs.x.device, dtype, inputs.shape.width)
+    return backends.choose(backend, inputs.x.device, inputs.x.dtype, inputs.shape.width)
 
 
 def ours(inputs: Inputs, **options: Any) -> Method:

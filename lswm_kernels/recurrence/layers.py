@@ -1,17 +1,20 @@
 """`LSWM`, which stands where `nn.LSTM` stands."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from lswm_kernels.recurrence import streaming
-from lswm_kernels.recurrence.functional import check_options, lswm, padding_mask
-from lswm_kernels.recurrence.init import INITS, initialise
-from lswm_kernels.recurrence.state import LSWMState, check_state, unstacked
-from lswm_kernels.tensors import assign
+from lswm_kernels.recurrence.call import control_of
+from lswm_kernels.recurrence.cell import Cell
+from lswm_kernels.recurrence.directions import BothWays
+from lswm_kernels.recurrence.functional import padding_mask
+from lswm_kernels.recurrence.init import INITS
+from lswm_kernels.recurrence.resolve import Options, run
+from lswm_kernels.recurrence.state import LSWMState, stacked, unstacked
 from lswm_kernels.validation import (
     check_choice,
     check_count,
@@ -20,39 +23,6 @@ from lswm_kernels.validation import (
     check_tensor,
     checked_lengths,
 )
-
-
-class Cell(nn.Module):
-    """One layer in one direction. `weight` and `bias` are as `lswm` takes them."""
-
-    def __init__(
-        self, input_size: int, hidden_size: int, heads: int, init: str, **factory: Any
-    ) -> None:
-        super().__init__()
-        self.init = init
-        # The cell adds its input to its state, so the two need one width.
-        same_width = input_size == hidden_size
-        self.projection = None if same_width else nn.Linear(input_size, hidden_size, **factory)
-        width = hidden_size // heads
-        shape = (6, width) if heads == 1 else (heads, 6, width)
-        self.weight = nn.Parameter(torch.empty(*shape, width, **factory))
-        self.bias = nn.Parameter(torch.empty(shape, **factory))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draws whole tensors, since FSDP2's sharded ones cannot be filled a slice at a time."""
-        parameters = (self.weight, self.bias)
-        drawn = [torch.empty(p.shape, dtype=p.dtype, device=p.device) for p in parameters]
-        initialise(self.init, *drawn)
-        for parameter, values in zip(parameters, drawn, strict=True):
-            assign(parameter, values)
-
-    def project(self, x: Tensor, lengths: Tensor | None) -> Tensor:
-        if self.projection is None:
-            return x
-        if lengths is not None:  # NaN padding would reach the projection's gradient
-            x = x.masked_fill(padding_mask(lengths, x.shape[1])[..., None], 0)
-        return self.projection(x)
 
 
 class LSWM(nn.Module):
@@ -79,7 +49,7 @@ class LSWM(nn.Module):
         batch_first: bool = True,
         init: str = "published",
         backend: str | None = None,
-        parallel: bool | None = None,
+        parallel: bool | None = False,
         recompute: bool = False,
         grad_clip: float | None = None,
         device: torch.device | str | None = None,
@@ -95,7 +65,7 @@ class LSWM(nn.Module):
             raise ValueError(f"heads must divide hidden_size, {hidden_size}, got {heads}")
         check_probability("dropout", dropout)
         check_choice("init", init, INITS)
-        check_options(backend, parallel, recompute, grad_clip)
+        Options(backend, parallel, recompute, grad_clip).checked()
 
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.heads, self.bidirectional = heads, bidirectional
@@ -137,151 +107,106 @@ class LSWM(nn.Module):
         State fields are [layers · directions, B, hidden_size], `lengths` is [B] and `resets` is
         [B, T], whatever `batch_first` is. For x [T, input_size], leave B out of all of them.
         """
-        if lengths is None and resets is None and (light := self._single_step(x, state)):
-            return light
         if isinstance(x, PackedSequence):
             if lengths is not None or resets is not None:
                 raise ValueError("a PackedSequence takes neither lengths nor resets; pad it first")
             return self._packed(x, state)
         if isinstance(x, Tensor) and x.dim() == 2:
             return self._unbatched(x, state, lengths, resets)
+        check_tensor("x", x, (*("BT" if self.batch_first else "TB"), self.input_size))
         if self.batch_first:
-            self._check_input(x, ("B", "T"))
-            return self._batched(x, state, lengths, resets)
-        self._check_input(x, ("T", "B"))
-        y, final = self._batched(x.transpose(0, 1), state, lengths, resets)
-        return y.transpose(0, 1).contiguous(), final
-
-    def _check_input(self, x: Tensor, leading: tuple[str, ...]) -> None:
-        check_layer_input("x", x, (*leading, self.input_size), self.cells[0].weight)
+            y, final = self._layers(x, *self._checked(x, state, lengths, resets))
+            return y, unstacked(final)
+        x = x.transpose(0, 1)
+        y, final = self._layers(x, *self._checked(x, state, lengths, resets))
+        return y.transpose(0, 1).contiguous(), unstacked(final)
 
     def _packed(
         self, x: PackedSequence, state: Sequence[Tensor] | None
     ) -> tuple[PackedSequence, LSWMState]:
-        self._check_input(x.data, ("steps",))
+        check_tensor("x", x.data, ("steps", self.input_size))
         # The rows stay sorted by length, so that the output packs exactly as the input did.
         padded, lengths = pad_packed_sequence(PackedSequence(x.data, x.batch_sizes), True)
-        if state is not None and x.sorted_indices is not None:
-            check_state(state, (len(self.cells), len(lengths), self.hidden_size), padded)
-            state = [field[:, x.sorted_indices] for field in state]
-        y, final = self._batched(padded, state, lengths, None)
+        initial = self._stacked(state, padded, len(padded))
+        if initial is not None and x.sorted_indices is not None:
+            initial = initial[:, x.sorted_indices]
+        y, final = self._layers(padded, initial, lengths.to(padded.device), None)
         if x.unsorted_indices is not None:
-            final = LSWMState(*[field[:, x.unsorted_indices] for field in final])
-        return x._replace(data=pack_padded_sequence(y, lengths, True).data), final
+            final = final[:, x.unsorted_indices]
+        return x._replace(data=pack_padded_sequence(y, lengths, True).data), unstacked(final)
 
     def _unbatched(
         self, x: Tensor, state: Sequence[Tensor] | None, length: Any, resets: Tensor | None
     ) -> tuple[Tensor, LSWMState]:
-        self._check_input(x, ("T",))
-        if state is not None:
-            check_state(state, (len(self.cells), self.hidden_size), x)
-            state = [field[:, None] for field in state]
+        check_tensor("x", x, ("T", self.input_size))
+        initial = None if state is None else self._stacked(state, x)[:, None]
+        if length is not None:
+            length = checked_lengths(torch.as_tensor(length).reshape(-1), 1, len(x), x.device)
         if resets is not None:
-            check_tensor("resets", resets, (len(x),), (torch.bool,))
+            check_tensor("resets", resets, (len(x),), (torch.bool,), x.device)
             resets = resets[None]
-        lengths = None if length is None else torch.as_tensor(length).reshape(-1)
-        y, final = self._batched(x[None], state, lengths, resets)
-        return y[0], LSWMState(*[field[:, 0] for field in final])
+        y, final = self._layers(x[None], initial, length, resets)
+        return y[0], unstacked(final[:, 0])
 
-    def _batched(
-        self,
-        x: Tensor,
-        state: Sequence[Tensor] | None,
-        lengths: Tensor | Sequence[int] | None,
-        resets: Tensor | None,
-    ) -> tuple[Tensor, LSWMState]:
+    def _stacked(self, state: Sequence[Tensor] | None, x: Tensor, *rows: int) -> Any:
+        if state is None:
+            return None
+        cells = self.num_layers * (2 if self.bidirectional else 1)
+        return stacked(state, (cells, *rows, self.hidden_size), x)
+
+    def _checked(
+        self, x: Tensor, state: Any, lengths: Any, resets: Any
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The arguments as `_layers` takes them, for x [B, T, input_size]."""
         rows, steps, _ = x.shape
-        if state is not None:
-            check_state(state, (len(self.cells), rows, self.hidden_size), x)
-        if lengths is not None:
-            lengths = checked_lengths(lengths, rows, steps, x.device)
-        initial = [None if state is None else [f[i] for f in state] for i in range(len(self.cells))]
-        finals: list[Sequence[Tensor]] = []
+        try:
+            initial = self._stacked(state, x, rows)
+            if lengths is not None:
+                lengths = checked_lengths(lengths, rows, steps, x.device)
+            if resets is not None:
+                check_tensor("resets", resets, (rows, steps), (torch.bool,), x.device)
+        except (TypeError, ValueError) as error:
+            check_layer_input("x", x, x.shape, self.cells[0].weight)  # the fault may be x's own
+            if rows == steps or _batch_sizes(state, lengths, resets) != {steps}:
+                raise
+            raise ValueError(
+                f"{error}. With batch_first={self.batch_first}, x has B = {rows} and T = {steps}; "
+                f"if those are swapped, build the layer with batch_first={not self.batch_first}"
+            ) from None
+        return initial, lengths, resets
+
+    def _layers(
+        self, x: Tensor, initial: Tensor | None, lengths: Tensor | None, resets: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """x [B, T, input_size] through every layer. States are stacked: [cells, B, 5, hidden]."""
+        options = Options(self.backend, self.parallel, self.recompute, self.grad_clip).checked()
+        padding = padding_mask(lengths, x.shape[1])
+        control = control_of(padding, resets)
+        if padding is not None:  # NaN there would reach the gradients of what precedes the kernel
+            x = x.masked_fill(padding[..., None], 0)
+        cells = list(self.cells)
+        states = [None] * len(cells) if initial is None else initial.unbind()
+        both_ways = BothWays(x, lengths, resets, control, options) if self.bidirectional else None
+        finals: list[Tensor] = []
         for layer in range(self.num_layers):
-            if layer > 0:
+            if layer > 0 and self.dropout:
                 x = nn.functional.dropout(x, self.dropout, self.training)
-            if self.bidirectional:
-                pair = slice(2 * layer, 2 * layer + 2)
-                cells = (self.cells[2 * layer], self.cells[2 * layer + 1])
-                x, both = self._both_ways(cells, x, initial[pair], lengths, resets)
-                finals += both
+            if both_ways is None:
+                one_way = partial(run, state=states[layer], control=control, options=options)
+                x, *final = cells[layer](x, one_way)
             else:
-                cell = self.cells[layer]
-                inputs = (cell.project(x, lengths), cell.weight, cell.bias, initial[layer])
-                x, final = self._lswm(inputs, lengths, resets)
-                finals.append(final)
-        return x, LSWMState(*[torch.stack(fields) for fields in zip(*finals, strict=True)])
-
-    def _single_step(self, x: Any, state: Any) -> tuple[Tensor, LSWMState] | None:
-        """Every layer by the light path; None where that does not apply."""
-        if self.bidirectional or (self.training and self.dropout):
-            return None
-        stacked = streaming.stacked_state(x, state, time_axis=int(self.batch_first))
-        if stacked is None or stacked.shape[:-3] != (self.num_layers,):
-            return None
-        finals = []
-        for index, cell in enumerate(self.cells):
-            if cell.projection is not None:
-                self._check_input(x, ("B", "T") if self.batch_first else ("T", "B"))
-                x = cell.projection(x)
-            row_major = x if self.batch_first else x.transpose(0, 1)
-            light = streaming.step(row_major, cell.weight, cell.bias, stacked[index], self.backend)
-            if light is None:
-                return None
-            x = light[0] if self.batch_first else light[0].transpose(0, 1)
-            finals.append(light[1])
-        after = torch.stack(finals) if len(finals) > 1 else finals[0].unsqueeze(0)
-        return x, unstacked(after)
-
-    def _both_ways(
-        self,
-        cells: tuple[Cell, Cell],
-        x: Tensor,
-        states: Sequence[Any],
-        lengths: Tensor | None,
-        resets: Tensor | None,
-    ) -> tuple[Tensor, list[Sequence[Tensor]]]:
-        onward, back = cells
-        x_onward, x_back = onward.project(x, lengths), _reverse(back.project(x, lengths), lengths)
-        finals: list[Sequence[Tensor]]
-        if resets is None:  # the two directions are then just more heads, in one launch
-            state = None
-            if states[0] is not None:
-                state = [torch.cat(pair, 1) for pair in zip(*states, strict=True)]
-            join = torch.stack if self.heads == 1 else torch.cat
-            weight, bias = join([onward.weight, back.weight]), join([onward.bias, back.bias])
-            inputs = (torch.cat([x_onward, x_back], 2), weight, bias, state)
-            y, final = self._lswm(inputs, lengths, None)
-            y_onward, y_back = y.chunk(2, 2)
-            finals = [[field.chunk(2, 1)[side] for field in final] for side in (0, 1)]
-        else:
-            inputs = (x_onward, onward.weight, onward.bias, states[0])
-            y_onward, final = self._lswm(inputs, lengths, resets)
-            # Read backward, a document begins one step after the first step of its successor.
-            resets = nn.functional.pad(_reverse(resets[..., None], lengths)[..., 0], (1, 0))[:, :-1]
-            inputs = (x_back, back.weight, back.bias, states[1])
-            y_back, final_back = self._lswm(inputs, lengths, resets)
-            finals = [final, final_back]
-        return torch.cat([y_onward, _reverse(y_back, lengths)], 2), finals
-
-    def _lswm(
-        self, inputs: tuple[Any, ...], lengths: Tensor | None, resets: Tensor | None
-    ) -> tuple[Tensor, LSWMState]:
-        return lswm(
-            *inputs,
-            lengths=lengths,
-            resets=resets,
-            backend=self.backend,
-            parallel=self.parallel,
-            recompute=self.recompute,
-            grad_clip=self.grad_clip,
-        )
+                pair = slice(2 * layer, 2 * layer + 2)
+                x, *final = both_ways.run(x, cells[pair], states[pair])
+            finals += final
+        return x, torch.stack(finals) if len(finals) > 1 else finals[0][None]
 
 
-def _reverse(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Reverses each row of x [B, T, D] within its length; the padding stays where it is."""
-    if lengths is None:
-        return x.flip(1)
-    t = torch.arange(x.shape[1], device=x.device)
-    source = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)
-    return x.take_along_dim(source[..., None], 1)
+def _batch_sizes(state: Any, lengths: Any, resets: Any) -> set[int]:
+    """The values of B that these arguments were made for."""
+    sizes = set()
+    if state and isinstance(state[0], Tensor) and state[0].dim() == 3:
+        sizes.add(state[0].shape[1])
+    for given in (lengths, resets):
+        if given is not None and (shape := torch.as_tensor(given).shape):
+            sizes.add(shape[0])
+    return sizes

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softsign
 
+from lswm_kernels.recurrence.call import Control
+
 State = tuple[Tensor, ...]  # h, c, q, k, v
 DEFAULT_STATE = (0.0, 0.0, 1.0, 1.0, 1.0)
 
@@ -36,13 +38,34 @@ def step(x: Tensor, state: State, weights: tuple[Tensor, ...], biases: tuple[Ten
     return h, c, q, k, v
 
 
+def controlled_step(
+    x: Tensor,
+    control: Tensor | None,
+    state: State,
+    weights: tuple[Tensor, ...],
+    biases: tuple[Tensor, ...],
+    grad_clip: float | None = None,
+) -> tuple[Tensor, State]:
+    """The output and the next state, where each row runs, restarts or holds as control [B] says."""
+    start = state
+    if grad_clip is not None:
+        start = tuple(ClampGradient.apply(field, grad_clip) for field in state)
+    if control is None:
+        after = step(x, start, weights, biases)
+        return after[0], after
+    fresh, live = control[:, None] == Control.RESET.value, control[:, None] != Control.HOLD.value
+    start = tuple(s.masked_fill(fresh, d) for s, d in zip(start, DEFAULT_STATE, strict=True))
+    after = step(x.where(live, 0), start, weights, biases)
+    kept = tuple(new.where(live, old) for new, old in zip(after, state, strict=True))
+    return after[0].where(live, 0), kept
+
+
 def recurrence(
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
     state: State,
-    lengths: Tensor | None = None,
-    resets: Tensor | None = None,
+    control: Tensor | None = None,
     grad_clip: float | None = None,
 ) -> tuple[Tensor, State]:
     """x [B, T, H·d], weight [H, 6, d, d], bias [H, 6, d] and state, all of one dtype."""
@@ -50,22 +73,9 @@ def recurrence(
     outputs = []
     # Indexing x[:, t] instead would make autograd's backward quadratic in T.
     for t, x_t in enumerate(x.unbind(1)):
-        before = state
-        if grad_clip is not None:
-            state = tuple(ClampGradient.apply(field, grad_clip) for field in state)
-        if resets is not None:
-            fresh = resets[:, t, None]
-            state = tuple(
-                s.masked_fill(fresh, d) for s, d in zip(state, DEFAULT_STATE, strict=True)
-            )
-        if lengths is None:
-            state = step(x_t, state, weights, biases)
-            outputs.append(state[0])
-        else:
-            live = t < lengths[:, None]
-            after = step(x_t.where(live, 0), state, weights, biases)
-            state = tuple(new.where(live, old) for new, old in zip(after, before, strict=True))
-            outputs.append(after[0].where(live, 0))
+        control_t = None if control is None else control[:, t]
+        y_t, state = controlled_step(x_t, control_t, state, weights, biases, grad_clip)
+        outputs.append(y_t)
     if not outputs:  # still a function of every input, so that each gets a gradient
         return x + weight.sum() + bias.sum(), state
     return torch.stack(outputs, 1), state

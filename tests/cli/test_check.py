@@ -1,5 +1,5 @@
 from lswm_kernels.cli import main
-from lswm_kernels.recurrence.backends import cpu as cpu_backend
+from lswm_kernels.recurrence.backends.cpu import backend as cpu_backend
 from lswm_kernels.runtime import cpu
 
 
@@ -12,7 +12,9 @@ def test_check_passes(capsys):
 
 def test_check_fails_on_a_wrong_backend(monkeypatch, capsys):
     forward = cpu_backend.forward
-    monkeypatch.setattr(cpu_backend, "forward", lambda x, *rest: forward(x * 1.001, *rest))
+    monkeypatch.setattr(
+        cpu_backend, "forward", lambda call: forward(call._replace(x=call.x * 1.001))
+    )
     assert main(["check"]) == 1
     assert "WRONG" in capsys.readouterr().out
 

@@ -14,10 +14,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from lswm_kernels.recurrence.backends import cpu as backend
-from lswm_kernels.recurrence.backends.cpu import library
+from lswm_kernels.recurrence.backends.cpu import arguments, backend
 from lswm_kernels.recurrence.backends.cpu.plan import Plan, plan
+from lswm_kernels.recurrence.call import Backward, Forward
 from lswm_kernels.runtime import cpu
+from tests.c_structs import assert_cpu_structs
 from tests.recurrence.problems import Backend, assert_same_bits, assert_within, random_problem
 
 CPU = Backend("cpu")
@@ -61,10 +62,18 @@ def test_the_library_was_built():
     assert cpu.unavailable() is None
 
 
+def test_the_arguments_are_laid_out_as_in_c():
+    structs = {
+        "LswmForward": arguments.ForwardArguments,
+        "LswmBackward": arguments.BackwardArguments,
+    }
+    assert_cpu_structs("cpu/recurrence/lswm.h", structs)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_tile(build, dtype, packed, monkeypatch):
-    monkeypatch.setattr(library, "plan", lambda *shape: Plan(1, False, packed, False))
+    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(1, False, packed, False))
     shapes = [(rows, 35) for rows in (*range(1, 14), 49)]
     for rows, width in [*shapes, *itertools.product((1, 2, 3), (1, 64, 161))]:
         random_problem(rows, 2, width, dtype=dtype).check(CPU)
@@ -77,7 +86,7 @@ def test_every_way_of_sharing(monkeypatch, groups, split_features, packed):
     problem = random_problem(7, 70, 70, heads=3, dtype=torch.float64, scale=1.0).but(
         lengths=torch.tensor([70, 3, 0, 70, 69, 40, 2]), resets=torch.rand(7, 70) < 0.05
     )
-    monkeypatch.setattr(library, "plan", lambda *shape: Plan(groups, split_features, packed, True))
+    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(groups, split_features, packed, True))
     with two_threads():
         results, again = problem.solve(CPU), problem.solve(CPU)
     exact = problem.exact()
@@ -106,7 +115,7 @@ def test_denormals_are_flushed_only_inside(monkeypatch, split_features):
     """A new host thread makes torch start its workers inside the kernel, to inherit its flags."""
     problem = random_problem(4, 900, 32, scale=1.0).but(dy=None)
     problem.bias[0] = 3
-    monkeypatch.setattr(library, "plan", lambda *shape: Plan(2, split_features, True, True))
+    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(2, split_features, True, True))
 
     @two_threads()
     def run():
@@ -122,7 +131,7 @@ def test_denormals_are_flushed_only_inside(monkeypatch, split_features):
 @pytest.mark.parametrize("split_features", [False, True])
 def test_more_heads_than_one_wave_holds(monkeypatch, split_features):
     problem = random_problem(3, 4, 2, heads=515, dtype=torch.float64, scale=1.0)
-    monkeypatch.setattr(library, "plan", lambda *shape: Plan(2, split_features, True, True))
+    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(2, split_features, True, True))
     problem.check(CPU)
 
 
@@ -149,7 +158,7 @@ print(peak_kib(50_000) - before)
 )
 def test_ctrl_c_ends_a_call_that_would_take_days(monkeypatch, direction, sharing):
     """The signal's handler returns the first time, and then the call must go on."""
-    monkeypatch.setattr(library, "plan", lambda *shape: sharing)
+    monkeypatch.setattr(backend, "plan", lambda *shape: sharing)
     problem = random_problem(2, 3, 64)
     endless = torch.zeros(8 * 64).expand(2, 10**12, -1)
     weight, state = problem.weight.view(1, 6, 64, 64), torch.zeros(2, 5, 64)
@@ -165,10 +174,9 @@ def test_ctrl_c_ends_a_call_that_would_take_days(monkeypatch, direction, sharing
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
     with two_threads(), pytest.raises(KeyboardInterrupt):
         if direction == "forward":
-            backend.forward(endless[..., :64], weight, problem.bias, state, None, None, None)
+            backend.forward(Forward(endless[..., :64], weight, problem.bias, state))
         else:
-            options = {"grad_clip": None, "parameter_gradients": True}
-            backend.backward(endless, weight, state, None, None, state, None, **options)
+            backend.backward(Backward(endless, weight, problem.bias, state, state))
     signal.signal(signal.SIGVTALRM, before)
     problem.check(CPU)
 

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from lswm_kernels import LSWMState, dispatch, lswm
 from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence import ops
 from lswm_kernels.runtime import cpu
 from tests.recurrence.problems import Backend, assert_same_bits, assert_within, random_problem
 
@@ -162,7 +161,7 @@ def test_compiles_with_every_size_dynamic():
         random_problem(*shape).but(grad_clip=0.5).check(Backend(None), function=compiled)
 
 
-@pytest.mark.parametrize("segments", [ops.KEEP_ALL, 1])
+@pytest.mark.parametrize("segments", [0, 1])
 def test_opcheck_with_transposed_input(native, segments):
     p = random_problem(3, 4, 8, heads=2).to(torch.float32, native.device)
     state = torch.stack(p.state).transpose(0, 1)
@@ -172,7 +171,7 @@ def test_opcheck_with_transposed_input(native, segments):
 
     x, weight, bias, state = (tensor.detach() for tensor in tensors)
     kept = torch.ops.lswm_kernels.lswm(x, weight, bias, state, None, *options)[2]
-    inputs = (kept, weight, state, state, *((x, bias) if segments else (None, None)), None, x)
+    inputs = (kept, weight, state, state, x if segments else None, bias, None, x)
     torch.library.opcheck(
         torch.ops.lswm_kernels.lswm_backward, (*inputs, native.name, None, None, True, True)
     )
@@ -217,10 +216,9 @@ def test_state_detaches_and_can_be_stored(tmp_path):
 
 
 @pytest.mark.parametrize("heads", [1, 2])
-def test_single_steps_skip_the_op_and_equal_the_whole(native, heads, monkeypatch):
+def test_single_steps_equal_the_whole(native, heads):
     p = random_problem(3, 6, 12, heads).to(torch.float32, native.device)
     expected, final = lswm(p.x, p.weight, p.bias, p.state, backend=native.name)
-    monkeypatch.setattr(ops, "recurrence", None)
     state, outputs = p.state, []
     for x_t in p.x.split(1, 1):
         y, state = lswm(x_t, p.weight, p.bias, state, backend=native.name)

@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from lswm_kernels import LSWM, LSWMEncoder, lswm
 from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence import ops
 from lswm_kernels.recurrence.reference import gate
 from tests.recurrence.problems import DATA
 
@@ -109,13 +108,12 @@ def test_unbatched():
 @pytest.mark.parametrize("options", [{}, {"batch_first": False}, {"num_layers": 2}])
 @pytest.mark.parametrize("input_size", [3, 4])
 @torch.no_grad()
-def test_streaming_skips_the_op_and_equals_the_whole(options, input_size, monkeypatch):
+def test_streaming_equals_the_whole(options, input_size):
     layer, x = lively(input_size, 4, **options), randn(5, 5, input_size)
     time = int(layer.batch_first)
     expected, final = layer(x)
     first, *rest = x.split(1, time)
     y, state = layer(first)
-    monkeypatch.setattr(ops, "recurrence", None)
     for x_t in rest:
         y_t, state = layer(x_t, state)
         y = torch.cat([y, y_t], time)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lswm_kernels import lswm, parallel_reports
-from lswm_kernels.recurrence import recompute
+from lswm_kernels.recurrence.schedules import recompute
 from tests.recurrence.problems import GPU_DTYPES, Backend, assert_within, random_problem
 
 
@@ -42,7 +42,7 @@ def test_any_length(native, small_segments, steps):
 
 def test_with_parallel(small_segments, monkeypatch):
     monkeypatch.setattr(recompute, "_MOST_SEGMENTS", 3)
-    problem = random_problem(2, 3100, 16, scale=1.0)
+    problem = random_problem(2, 6144, 16, scale=1.0)
     with parallel_reports() as reports:
         results = problem.solve(Backend("cpu"), recompute=True, parallel=True)
     assert [report.converged for report in reports] == [True] * 9

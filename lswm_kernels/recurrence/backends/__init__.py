@@ -1,4 +1,4 @@
-"""The fused backends. Each is a module that follows `contract.Backend`."""
+"""The fused backends, by name. Each is a module that follows `contract.Backend`."""
 
 import functools
 import importlib
@@ -15,18 +15,24 @@ FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 @functools.cache
 def load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}.backend"))
 
 
 @torch.compiler.assume_constant_result
 def choose(requested: str | None, device: torch.device, dtype: torch.dtype, width: int) -> str:
     """The name of the backend that runs heads of this width."""
-    if device.type == "meta":  # only shapes are computed, and those by the op's fake
+    kind = device.type
+    if kind == "meta":  # only shapes are computed, and those by the op's fake
         return requested or NAMES[0]
     return dispatch.choose_backend(
         "lswm",
         requested,
         NAMES,
-        FASTEST_FIRST.get(device.type, ()),
+        FASTEST_FIRST.get(kind, ()),
         lambda name: load(name).unsupported(device, dtype, width),
     )
+
+
+@torch.compiler.assume_constant_result
+def operand_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    return load(name).operand_dtype(dtype)

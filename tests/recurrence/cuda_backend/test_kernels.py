@@ -5,8 +5,9 @@ import torch
 from torch import bfloat16, float16, float32
 
 from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence.backends import cuda
-from lswm_kernels.recurrence.backends.contract import Control, empty_saved
+from lswm_kernels.recurrence.backends.contract import empty_saved
+from lswm_kernels.recurrence.backends.cuda import backend as cuda
+from lswm_kernels.recurrence.call import Backward, Control, Forward
 from tests.harness.gpu import emulate
 from tests.harness.targets import A100, H100, NVIDIA, RTX_4090
 from tests.recurrence.cuda_backend.variants import Variant, one_team, variants
@@ -127,15 +128,15 @@ def test_fp32_with_states_and_weights_beyond_f16(running, cell, weight):
     problem.weight[3] = problem.bias[3] = problem.bias[5] = 0
     with running(NARROW_FP32) as backend:
         saved = sweep_forward(problem.to(float32, backend.device))["saved"]
-    c, ao = (cuda.saved_fields(saved)[:, 0, field].cpu().double() for field in (0, 7))
+    c, ao = (saved[:, 0, field::8].cpu().double() for field in (0, 7))
     assert relative_error(ao, c @ problem.weight[5].double().T) < 5e-7
 
 
 def sweep_forward(problem, control=None, y=None, saved=None):
     y = torch.empty_like(problem.x) if y is None else y
-    saved = empty_saved(problem.x) if saved is None else saved
+    saved = empty_saved(cuda, problem.x, problem.weight) if saved is None else saved
     weight, bias, state = problem.weight[None], problem.bias[None], torch.stack(problem.state, 1)
-    state = cuda.forward(problem.x, weight, bias.float(), state, control, y, saved)
+    state = cuda.forward(Forward(problem.x, weight, bias.float(), state, control, y, saved))
     return {"y": y, "saved": saved, "state": state}
 
 
@@ -143,8 +144,8 @@ def sweep_both(problem, control=None, y=None, saved=None, dx=None):
     results = sweep_forward(problem, control, y, saved)
     dx = torch.empty_like(problem.x) if dx is None else dx
     state, dstate = torch.stack(problem.state, 1), torch.stack(problem.dstate, 1)
-    arguments = (results["saved"], problem.weight[None], state, control, problem.dy, dstate, dx)
-    gradients = cuda.backward(*arguments, grad_clip=1.0, parameter_gradients=True)
+    inputs = (results["saved"], problem.weight, problem.bias.float(), state, dstate, control)
+    gradients = cuda.backward(Backward(*inputs, problem.dy, dx, grad_clip=1.0))
     return results | {"dx": dx, "dstate": gradients.state, "dweight": gradients.weight}
 
 
@@ -162,7 +163,7 @@ def test_holding_between_steps_changes_nothing(running, variant):
             problem.but(x=problem.x[:, runs], dy=problem.dy[:, runs]), control[:, runs]
         )
     assert not held["y"][:, ~runs].any() and not held["dx"][:, ~runs].any()
-    states = cuda.saved_fields(held["saved"])[:, :, :4]
+    states = cuda.saved_state(held["saved"], 1, variant.width)
     assert torch.equal(states[:, 3], states[:, 1])
     assert_within(held, {"dweight": plain.pop("dweight")}, {"dweight": 1e-6})
     assert_same_bits(held | {name: held[name][:, runs] for name in ("y", "dx", "saved")}, plain)

@@ -7,8 +7,9 @@ import torch
 from torch import bfloat16, float16, float32
 
 from lswm_kernels.recurrence import backends
-from lswm_kernels.recurrence.backends import cuda
+from lswm_kernels.recurrence.backends.cuda import backend as cuda
 from lswm_kernels.recurrence.backends.cuda import plan
+from lswm_kernels.recurrence.call import Forward
 from tests.harness.gpu import emulate
 from tests.harness.targets import A100, H100, MI300X, NVIDIA, RTX_5090
 from tests.recurrence.cuda_backend.variants import variants
@@ -103,4 +104,4 @@ def test_too_many_steps_are_refused():
     x = torch.zeros(1, 1, 2).expand(1, 2**31, 2)
     weight, bias, state = torch.zeros(1, 6, 2, 2), torch.zeros(1, 6, 2), torch.zeros(1, 5, 2)
     with emulate(), pytest.raises(ValueError, match="up to 2,000,000,000 steps"):
-        cuda.forward(x, weight, bias, state, None, None, None)
+        cuda.forward(Forward(x, weight, bias, state))

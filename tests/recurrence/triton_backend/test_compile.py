@@ -10,10 +10,10 @@ pytest.importorskip("triton")
 
 import triton
 
-from lswm_kernels.recurrence.backends import triton as backend
-from lswm_kernels.recurrence.backends.triton import launch
+from lswm_kernels.recurrence.backends.triton import backend, launch
 from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
 from lswm_kernels.recurrence.backends.triton.plan import Tiling, plan, shortlist
+from lswm_kernels.recurrence.call import Backward, Forward
 from tests.harness.targets import A100, B200, H100, MI300X, NVIDIA, RTX_4090, RTX_5090
 from tests.harness.triton_compiler import compile_for
 
@@ -27,13 +27,13 @@ def sweeps(limits, kind, rows, steps, width, *, options=False):
     saved, weight = x.new_empty(rows, steps, 8 * width), x.new_empty(1, 6, width, width)
     bias, state = torch.empty(1, 6, width), torch.empty(rows, 5, width)
     control = torch.empty(rows, steps, dtype=torch.uint8) if options else None
-    wanted = {"grad_clip": 1.0 if options else None, "parameter_gradients": True}
+    grad_clip = 1.0 if options else None
     torch.set_float32_matmul_precision("high" if kind == "tf32" else "highest")
     try:
         with compile_for(limits) as launches, mock.patch.object(backend.Tape, "gradients") as gemms:
-            gemms.return_value = None, None
-            backend.forward(x, weight, bias, state, control, x, saved)
-            backend.backward(saved, weight, state, control, x, state, x, **wanted)
+            gemms.return_value = weight, bias
+            backend.forward(Forward(x, weight, bias, state, control, x, saved))
+            backend.backward(Backward(saved, weight, bias, state, state, control, x, x, grad_clip))
     finally:
         torch.set_float32_matmul_precision("highest")
     return launches
@@ -148,8 +148,6 @@ def test_compiles_at_width_1_with_every_optional_tensor_left_out():
     x, saved = torch.empty(1, 1, 1, dtype=torch.float16), torch.empty(1, 1, 8, dtype=torch.float16)
     weight, bias, state = torch.empty(1, 6, 1, 1), torch.empty(1, 6, 1), torch.empty(1, 5, 1)
     with compile_for(H100) as launches:
-        backend.forward(x, weight, bias, state, None, None, None)
-        backend.backward(
-            saved, weight, state, None, None, state, None, grad_clip=None, parameter_gradients=False
-        )
+        backend.forward(Forward(x, weight, bias, state))
+        backend.backward(Backward(saved, weight, bias, state, state, parameter_gradients=False))
     assert ["mma." in each.assembly for each in launches] == [True, True]

@@ -12,9 +12,8 @@ import triton
 
 from lswm_kernels import lswm
 from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence.backends import triton as backend
-from lswm_kernels.recurrence.backends.contract import Control
-from lswm_kernels.recurrence.backends.triton import launch
+from lswm_kernels.recurrence.backends.triton import backend, launch
+from lswm_kernels.recurrence.call import Backward, Control, Forward
 from tests.harness.targets import H100, KIB, MI300X
 from tests.harness.triton_interpreter import emulate
 from tests.recurrence.problems import Backend, assert_same_bits, errors, random_problem
@@ -178,17 +177,16 @@ def test_a_step_may_run_after_a_held_one():
     weight, bias, state = p.weight[None], p.bias[None], torch.stack(p.state, 1)
     control = torch.tensor([Control.RUN, Control.HOLD, Control.RUN], dtype=torch.uint8).expand(2, 3)
     saved = torch.full((2, 5, 64), torch.nan)
-    options = {"grad_clip": None, "parameter_gradients": True}
     with emulate():
-        last = backend.forward(p.x, weight, bias, state, control, None, saved[:, 1:4])
+        last = backend.forward(Forward(p.x, weight, bias, state, control, saved=saved[:, 1:4]))
         gradients = backend.backward(
-            saved[:, 1:4], weight, state, control, None, torch.stack(p.dstate, 1), None, **options
+            Backward(saved[:, 1:4], weight, bias, state, torch.stack(p.dstate, 1), control)
         )
     exact = p.but(x=p.x[:, ::2], dy=None).exact()
     assert relative_error(last[:, 1], exact["c"]) < 1e-5
     assert relative_error(gradients.state[:, 1], exact["dc"]) < 1e-4
     assert relative_error(gradients.weight[0], exact["dweight"]) < 1e-4
-    fields = backend.saved_fields(saved)
-    assert torch.equal(fields[:, 3, :4], last[:, 1:])
-    assert torch.equal(fields[:, 2, :4], fields[:, 1, :4])
+    fields = backend.saved_state(saved, 1, 8)
+    assert torch.equal(fields[:, 3], last[:, 1:])
+    assert torch.equal(fields[:, 2], fields[:, 1])
     assert saved[:, 1:4].isfinite().all() and saved[:, ::4].isnan().all()

@@ -8,8 +8,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from lswm_kernels.recurrence.backends import triton as backend
+from lswm_kernels.recurrence.backends.triton import backend
 from lswm_kernels.recurrence.backends.triton.plan import plan
+from lswm_kernels.recurrence.call import Backward, Forward
 from tests.harness import triton_driver
 from tests.harness.targets import H100, KIB
 
@@ -27,9 +28,8 @@ def launches_planned_for(limits, backward):
 
     def sweep():
         if not backward:
-            return backend.forward(far, weight, bias, state, None, x, None)
-        options = {"grad_clip": 0.25, "parameter_gradients": True}
-        return backend.backward(saved, weight, state, None, far, state, None, **options)
+            return backend.forward(Forward(far, weight, bias, state, y=x))
+        return backend.backward(Backward(saved, weight, bias, state, state, dy=far, grad_clip=0.25))
 
     # Like autograd's, a new thread has no CUDA context.
     with triton_driver.stand_in(limits, SHARED_MEMORY) as launches, ThreadPoolExecutor(1) as thread:

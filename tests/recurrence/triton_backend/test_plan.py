@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lswm_kernels.recurrence.backends import triton as backend
+from lswm_kernels.recurrence.backends.triton import backend
 from lswm_kernels.recurrence.backends.triton.plan import WIDEST, concurrent_rows, plan, shortlist
 from lswm_kernels.runtime import devices
 from tests.harness.targets import A100, H100, MI300X, NVIDIA, RTX_4090

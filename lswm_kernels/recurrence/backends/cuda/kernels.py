@@ -4,12 +4,12 @@ import functools
 
 import torch
 
-from lswm_kernels.recurrence.backends.contract import SAVED_FIELDS
 from lswm_kernels.recurrence.backends.cuda.plan import Layout
 from lswm_kernels.runtime.cuda import ELEMENTS, Kernel
 from lswm_kernels.runtime.devices import GpuLimits
 
 TILE_BYTES = 16  # per thread
+SAVED_FIELDS = 8  # `Saved` in csrc/common/cell.h. A feature's fields lie side by side.
 
 # Registers that a sweep needs beside its tiles, found by compiling: with fewer, its loop spills.
 _WORKING_REGISTERS = {
@@ -82,7 +82,7 @@ def _tile_defines(layout: Layout) -> tuple[tuple[str, int | str], ...]:
 def _buffer_bytes(layout: Layout, backward: bool, lookahead: int) -> int:
     """The size of the kernel's `Shared`, which asserts that this is right."""
     own = layout.features * layout.dtype.itemsize
-    rings = lookahead * (4 + max(own, 4)) + backward * (lookahead + 1) * len(SAVED_FIELDS) * own
+    rings = lookahead * (4 + max(own, 4)) + backward * (lookahead + 1) * SAVED_FIELDS * own
     if layout.split:
         whole, parts = layout.width + 8 * layout.octets, layout.width + 8
         exchanges = (5 + backward) * (4 * layout.rows * (whole + parts) + 16)

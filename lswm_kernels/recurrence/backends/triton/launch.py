@@ -18,33 +18,29 @@ def sweep(
     limits: GpuLimits,
     arithmetic: Arithmetic,
     weight: Tensor,
+    features: dict[str, Tensor | None],
     *,
-    source: Tensor | None,
-    result: Tensor | None,
     saved: Tensor | None,
     control: Tensor | None,
     **arguments: Any,
 ) -> None:
-    """Plans and launches a kernel that reads `source` (x or dy) and writes `result` (y or dx)."""
-    like = source if saved is None else saved
+    """Plans and launches a kernel. `features` holds x and y, or dy and dx, by name."""
+    like = features["x"] if saved is None else saved
     assert like is not None
     (batch, steps, _), (heads, _, width, _) = like.shape, weight.shape
     # The kernel multiplies the strides by this again, which shows Triton that it can vectorise.
-    strides = [stride for s in (source, result) if s is not None for stride in s.stride()[:2]]
+    strides = [stride for s in features.values() if s is not None for stride in s.stride()[:2]]
     alignment = math.gcd(8, width, *strides)
-    sequences = [
-        *_with_strides(source, alignment),
-        *_with_strides(result, alignment),
-        *_with_strides(saved, 8),
-        *_with_strides(control, 1),
-    ]
+    for name, sequence in features.items():
+        arguments |= _with_strides(name, sequence, alignment)
+    arguments |= _with_strides("saved", saved, 8) | _with_strides("control", control, 1)
     arguments |= {"batch": batch, "steps": steps, "heads": heads, "ALIGNMENT": alignment}
     while True:
         chosen = plan(limits, arithmetic, batch, heads, width)
         try:
             with torch.cuda.device_of(like):
                 padded = _padded(weight, like.dtype, chosen.tiling)
-                return _launch(kernel, limits, chosen, padded, sequences, arguments)
+                return _launch(kernel, limits, chosen, padded, arguments)
         except OutOfResources:
             # Another release of Triton may need more shared memory than the plan allows for.
             limits = dataclasses.replace(limits, shared_memory=chosen.tiling.shared_memory - 1)
@@ -57,7 +53,6 @@ def _launch(
     limits: GpuLimits,
     chosen: Plan,
     weight: Tensor,
-    sequences: list[Any],
     arguments: dict[str, Any],
 ) -> None:
     tiling, exchange, counters = chosen.tiling, None, None
@@ -66,7 +61,6 @@ def _launch(
     if tiling.parts > 1:
         counters = weight.new_zeros(chosen.teams, barrier.COUNTER_STRIDE.value, dtype=torch.int64)
     kernel[(chosen.programs,)](
-        *sequences,
         **arguments,
         weight=weight,
         exchange=exchange,
@@ -87,11 +81,10 @@ def _launch(
         )
 
 
-def _with_strides(sequence: Tensor | None, unit: int) -> tuple[Tensor | None, int, int]:
+def _with_strides(name: str, sequence: Tensor | None, unit: int) -> dict[str, Any]:
     """A [B, T, ...] tensor as three kernel arguments: itself, and its two strides in `unit`s."""
-    if sequence is None:
-        return None, 0, 0
-    return sequence, sequence.stride(0) // unit, sequence.stride(1) // unit
+    row, step = (0, 0) if sequence is None else sequence.stride()[:2]
+    return {name: sequence, f"{name}_row": row // unit, f"{name}_step": step // unit}
 
 
 def _padded(weight: Tensor, dtype: torch.dtype, tiling: Tiling) -> Tensor:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from lswm_kernels.recurrence.backends.contract import Control
+from lswm_kernels.recurrence.call import Control
 
 RESET = tl.constexpr(int(Control.RESET))
 HOLD = tl.constexpr(int(Control.HOLD))

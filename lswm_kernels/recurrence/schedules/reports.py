@@ -6,10 +6,21 @@ from typing import NamedTuple
 
 
 class ParallelReport(NamedTuple):
-    direction: str  # "forward" or "backward"
-    converged: bool  # if not, the steps past `parallel_steps` ran sequentially
-    sweeps: int  # the most over any step, counting the guess from the chunks' tails
-    chunks: int  # of each row
+    """What `parallel` did in one forward or backward pass over a sequence.
+
+    Attributes:
+        direction: "forward" or "backward".
+        converged: whether every chunk was accepted. If not, the rest ran sequentially.
+        sweeps: how often the chunks ran: twice in each attempt, and never if the trial failed.
+        chunks: how many chunks each row was cut into, over all attempts.
+        parallel_steps: how many steps were accepted from chunks.
+        steps: the sequence's length.
+    """
+
+    direction: str
+    converged: bool
+    sweeps: int
+    chunks: int
     parallel_steps: int
     steps: int
 
@@ -20,7 +31,7 @@ _listeners: dict[int, list[ParallelReport]] = {}
 
 @contextmanager
 def parallel_reports() -> Iterator[list[ParallelReport]]:
-    """A list that gains a report for each sweep that tries chunks while the block runs."""
+    """A context manager whose list gains a `ParallelReport` each time that `parallel` is tried."""
     reports: list[ParallelReport] = []
     _listeners[id(reports)] = reports
     try:

@@ -1,0 +1,88 @@
+"""Turns calls into the arguments of the kernels in csrc/cpu/recurrence."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lswm_kernels.recurrence.backends.cpu.arguments import (
+    BackwardArguments,
+    ForwardArguments,
+    Sweep,
+    sequence,
+)
+from lswm_kernels.recurrence.backends.cpu.plan import plan, rows_that_hide_weight_loads
+from lswm_kernels.recurrence.call import Backward, Forward, Gradients
+from lswm_kernels.recurrence.state import state_dtype
+from lswm_kernels.runtime import cpu, structs
+
+_SAVED_FIELDS = 8  # `Saved` in csrc/common/cell.h. Each field holds a step's D features.
+
+
+def unsupported(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
+    if device.type != "cpu":
+        return f"it needs tensors on the CPU, got {device}"
+    return cpu.unavailable()
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A CPU multiplies no faster in 16 bits."""
+    return state_dtype(dtype)
+
+
+def saved_size(dtype: torch.dtype, heads: int, width: int) -> int:
+    return _SAVED_FIELDS * heads * width
+
+
+def saved_state(saved: Tensor, heads: int, width: int) -> Tensor:
+    return saved.unflatten(-1, (_SAVED_FIELDS, -1))[..., :4, :]
+
+
+def concurrent_rows(device: torch.device, dtype: torch.dtype, heads: int, width: int) -> int:
+    # Above width 128 the threads share each step, and so the loading of its weights.
+    tasks = max(torch.get_num_threads() // heads, 1) if width <= 128 else 1
+    return tasks * rows_that_hide_weight_loads(width)
+
+
+def forward(call: Forward) -> Tensor:
+    sweep, threaded = _sweep(call)
+    final_state = torch.empty_like(call.state)
+    arguments = ForwardArguments(sweep, call.bias, sequence(call.x), sequence(call.y), final_state)
+    cpu.call("lswm_forward", structs.pack(arguments), threaded=threaded)
+    return final_state
+
+
+def backward(call: Backward) -> Gradients:
+    sweep, threaded = _sweep(call)
+    wanted = (call.state, call.weight, call.bias) if call.parameter_gradients else (call.state,)
+    gradients = Gradients(*map(torch.empty_like, wanted))
+    arguments = BackwardArguments(
+        sweep=sweep,
+        dfinal_state=call.dstate,
+        dy=sequence(call.dy),
+        dx=sequence(call.dx),
+        dstate=gradients.state,
+        dweight=gradients.weight,
+        dbias=gradients.bias,
+        grad_clip=math.inf if call.grad_clip is None else float(call.grad_clip),
+    )
+    cpu.call("lswm_backward", structs.pack(arguments), threaded=threaded)
+    return gradients
+
+
+def _sweep(call: Forward | Backward) -> tuple[Sweep, bool]:
+    """What both directions pass, and whether to run on several threads."""
+    sizes = call.sizes
+    row_groups, split_features, pack_weights, threaded = plan(*sizes, torch.get_num_threads())
+    sweep = Sweep(
+        *sizes,
+        call.weight.itemsize,
+        row_groups,
+        split_features,
+        pack_weights,
+        call.weight,
+        call.state,
+        sequence(call.control),
+        sequence(call.saved),
+    )
+    return sweep, threaded

@@ -1,0 +1,117 @@
+"""The records that carry a call to a backend. Each describes one sweep: a pass over all steps.
+
+Shapes: B rows, T steps, H heads of width d, and D = H·d; all are at least 1.
+
+    x, y, dy, dx   [B, T, D]      the backend's operand dtype
+    saved          [B, T, S]      that dtype; the backend chooses S, and what a step holds
+    control        [B, T]         uint8 `Control` values; None means RUN throughout
+    weight         [H, 6, d, d]   that dtype, or fp32 beside 16-bit x; contiguous
+    bias           [H, 6, d]      the state's dtype; contiguous
+    state, dstate  [B, 5, D]      h, c, q, k, v in fp32 (fp64 for fp64 x); contiguous
+
+With one head, `weight` and `bias` may lack their first axis, so read the sizes from `sizes`.
+
+The first three lines may be slices over rows and steps. Their last stride is 1, and their other
+strides are arbitrary: past 2³¹, or 0 in an input. Only `saved` is sure to be aligned, to the S
+values of a step.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Control(IntEnum):
+    """What a row does at one step. Any value may follow any other."""
+
+    RUN = 0
+    RESET = 1  # run from the default state; no gradient reaches the state before
+    HOLD = 2  # padding: y = dx = 0, x and dy may be NaN, state and dstate pass through unchanged
+
+
+def control_of(padding: Tensor | None, resets: Tensor | None) -> Tensor | None:
+    """The `Control` values for two boolean masks [B, T]."""
+    control = None if resets is None else resets.to(torch.uint8)  # true becomes RESET
+    if padding is None:
+        return control
+    if control is None:
+        control = torch.zeros_like(padding, dtype=torch.uint8)
+    return control.masked_fill(padding, Control.HOLD.value)
+
+
+class Sizes(NamedTuple):
+    rows: int
+    steps: int
+    heads: int
+    width: int  # of one head
+
+
+class Forward(NamedTuple):
+    """A forward sweep. It fills `y` and `saved` where they are given."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    state: Tensor  # before the first step
+    control: Tensor | None = None
+    y: Tensor | None = None
+    saved: Tensor | None = None
+
+    @property
+    def sizes(self) -> Sizes:
+        return _sizes(self.x, self.weight)
+
+    def over(self, steps: slice) -> "Forward":
+        """The call with its sequences cut down to these steps."""
+        return self._replace(**_sliced(self, steps, "x", "control", "y", "saved"))
+
+
+class Backward(NamedTuple):
+    """A backward sweep over what a forward sweep saved. It fills `dx` where that is given."""
+
+    saved: Tensor
+    weight: Tensor
+    bias: Tensor
+    state: Tensor  # before the first step; its h is not read
+    dstate: Tensor  # the gradient of the state after the last step
+    control: Tensor | None = None
+    dy: Tensor | None = None  # None means zeros
+    dx: Tensor | None = None
+    # Each step that runs clamps the five gradients that it hands back, but not dx, to ± this.
+    # NaN stays NaN.
+    grad_clip: float | None = None
+    parameter_gradients: bool = True
+
+    @property
+    def sizes(self) -> Sizes:
+        return _sizes(self.saved, self.weight)
+
+    def over(self, steps: slice) -> "Backward":
+        """The call with its sequences cut down to these steps."""
+        return self._replace(**_sliced(self, steps, "saved", "control", "dy", "dx"))
+
+
+class Gradients(NamedTuple):
+    """Contiguous, in the state's dtype, and shaped like the call's tensors of the same names."""
+
+    state: Tensor
+    weight: Tensor | None = None  # this and the next only with `parameter_gradients`
+    bias: Tensor | None = None
+
+    def preceded_by(self, earlier: "Gradients") -> "Gradients":
+        """The gradients of these steps together with the steps just before them."""
+        if self.weight is None or self.bias is None:
+            return earlier
+        assert earlier.weight is not None and earlier.bias is not None
+        return Gradients(earlier.state, earlier.weight + self.weight, earlier.bias + self.bias)
+
+
+def _sizes(sequence: Tensor, weight: Tensor) -> Sizes:
+    (rows, steps, _), shape = sequence.shape, weight.shape
+    return Sizes(rows, steps, shape[0] if len(shape) == 4 else 1, shape[-1])
+
+
+def _sliced(call: Forward | Backward, steps: slice, *names: str) -> dict[str, Any]:
+    return {name: value[:, steps] for name in names if (value := getattr(call, name)) is not None}

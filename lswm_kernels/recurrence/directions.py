@@ -1,0 +1,78 @@
+"""Runs a bidirectional layer, whose second cell reads each row reversed within its length."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from lswm_kernels.recurrence.call import control_of
+from lswm_kernels.recurrence.cell import Cell
+from lswm_kernels.recurrence.functional import padding_mask
+from lswm_kernels.recurrence.resolve import Options, run
+
+
+class BothWays:
+    """What all layers of one call share. `control` is that of the first direction."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+        control: Tensor | None,
+        options: Options,
+    ) -> None:
+        self._options, self._order = options, None
+        if lengths is not None:
+            t = torch.arange(x.shape[1], device=x.device)
+            self._order = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)[..., None]
+        self._control = self._reverse_control = control
+        if resets is not None:
+            # Read backward, a document begins one step after the first step of its successor.
+            starts = nn.functional.pad(self._reversed(resets[..., None])[..., 0], (1, 0))[:, :-1]
+            self._reverse_control = control_of(padding_mask(lengths, x.shape[1]), starts)
+
+    def run(
+        self, x: Tensor, cells: Sequence[Cell], states: Sequence[Tensor | None]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns y [B, T, 2 · hidden], and each direction's final state."""
+        inputs = (x, self._reversed(x))
+        if self._reverse_control is self._control:
+            results = self._in_one_sweep(inputs, cells, states)
+        else:
+            controls = (self._control, self._reverse_control)
+            results = [
+                cell(x, partial(run, state=state, control=control, options=self._options))
+                for cell, x, state, control in zip(cells, inputs, states, controls, strict=True)
+            ]
+        (y, final), (reverse_y, reverse_final) = results
+        return torch.cat([y, self._reversed(reverse_y)], 2), final, reverse_final
+
+    def _in_one_sweep(
+        self, inputs: Sequence[Tensor], cells: Sequence[Cell], states: Sequence[Tensor | None]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """The second cell's heads run beside the first's, which on a GPU halves the time.
+
+        A cell's parameters are ready only during its call, so one call is made inside the other.
+        """
+        results: list[tuple[Tensor, Tensor]] = []
+
+        def call_second_cell(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+            def run_both(x2: Tensor, weight2: Tensor, bias2: Tensor) -> tuple[Tensor, Tensor]:
+                join = torch.stack if weight.dim() == 3 else torch.cat
+                state = None if states[0] is None else torch.cat(list(states), 2)  # type: ignore[arg-type]
+                operands = (torch.cat([x, x2], 2), join([weight, weight2]), join([bias, bias2]))
+                y, final = run(*operands, state, self._control, self._options)
+                first, second = zip(y.chunk(2, 2), final.chunk(2, 2), strict=True)
+                results.append(first)
+                return second
+
+            results.append(cells[1](inputs[1], run_both))
+            return results[0]
+
+        return [cells[0](inputs[0], call_second_cell), results[1]]
+
+    def _reversed(self, x: Tensor) -> Tensor:
+        """x [B, T, D]. Padding stays where it is."""
+        return x.flip(1) if self._order is None else x.take_along_dim(self._order, 1)

@@ -1,0 +1,1 @@
+"""Ways to cut one call into several sweeps, on top of any backend."""

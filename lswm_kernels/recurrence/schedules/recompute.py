@@ -1,0 +1,64 @@
+"""Keeps only the states between segments of time, and runs each segment again in the backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lswm_kernels.recurrence.backends.contract import Backend, Sweeps, empty_saved
+from lswm_kernels.recurrence.call import Backward, Forward, Gradients
+from lswm_kernels.tensors import unit_stride
+
+# A checkpoint is 20 bytes a feature, and a step of x at least 2: under a sixth of x in all.
+_SHORTEST_SEGMENT = 64
+# What one segment saves is then about a quarter of x's size.
+_MOST_SEGMENTS = 32
+# Smaller segments would save no memory that matters, and be too short for `parallel` to pay.
+_SMALLEST_SEGMENT = 2**21  # elements of x
+
+
+def segment_count(x: Tensor) -> Any:
+    """An int, or a symbolic one under `torch.compile`."""
+    count = min(x.shape[1] // _SHORTEST_SEGMENT, x.numel() // _SMALLEST_SEGMENT)
+    return max(1, min(count, _MOST_SEGMENTS))
+
+
+def forward(sweeps: Sweeps, call: Forward, checkpoints: Tensor) -> Tensor:
+    """Fills checkpoints [segments − 1, B, 5, D] with the state before each later segment.
+
+    `call.x` may have any dtype and strides. It is converted a segment at a time.
+    """
+    assert call.y is not None
+    state = call.state
+    for index, steps in enumerate(_segments(call.x, checkpoints)):
+        if index > 0:
+            checkpoints[index - 1] = state
+        part = call.over(steps)
+        state = sweeps.forward(part._replace(x=_operand(part.x, call.y.dtype), state=state))
+    return state
+
+
+def backward(backend: Backend, sweeps: Sweeps, call: Backward, x: Tensor) -> Gradients:
+    """`call.saved` holds the forward's checkpoints. `sweeps` runs on `backend`."""
+    segments = list(zip(_segments(x, call.saved), [call.state, *call.saved], strict=True))
+    longest = max((x[:, steps] for steps, _ in segments), key=Tensor.numel)
+    buffer = empty_saved(backend, longest, call.weight).flatten(0, 1)
+    total = Gradients(call.dstate)
+    for steps, state in reversed(segments):
+        x_part = _operand(x[:, steps], buffer.dtype)
+        saved = buffer[: x_part.shape[:2].numel()].unflatten(0, x_part.shape[:2])
+        part = call.over(steps)._replace(saved=saved, state=state, dstate=total.state)
+        sweeps.forward(Forward(x_part, call.weight, call.bias, state, part.control, saved=saved))
+        total = total.preceded_by(sweeps.backward(part))
+    return total
+
+
+def _segments(x: Tensor, checkpoints: Tensor) -> list[slice]:
+    """Lengths are round numbers where they can be, so that `parallel` can cut them evenly."""
+    steps, count = x.shape[1], len(checkpoints) + 1
+    starts = [steps * i // count // _SHORTEST_SEGMENT * _SHORTEST_SEGMENT for i in range(count)]
+    return [slice(*ends) for ends in zip(starts, [*starts[1:], steps], strict=True)]
+
+
+def _operand(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return unit_stride(x.to(dtype))
