@@ -4,6 +4,10 @@
 #include <cstdint>
 #include <cstring>
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 // The tests define this, to run AVX-512's shapes on machines without it.
 #ifndef LSWM_VECTOR_BYTES
 #if defined(__AVX512F__)
@@ -42,10 +46,24 @@ LSWM_INLINE inline Vector<T> broadcast(T value) {
 }
 
 template <class V>
+LSWM_INLINE inline V reciprocal(V a) {
+  return 1.0f / a;
+}
+
+#if defined(__AVX512F__) && LSWM_VECTOR_BYTES == 64
+// An estimate good to 14 bits and one Newton step: as exact as a division to within a rounding, in
+// a quarter of the time.
+LSWM_INLINE inline Vector<float> reciprocal(Vector<float> a) {
+  const Vector<float> estimate = _mm512_rcp14_ps(a);
+  return estimate + estimate * (1.0f - a * estimate);
+}
+#endif
+
+template <class V>
 LSWM_INLINE inline V damping(V a) {
   using Bits = decltype(a < a);
   const Bits sign = (Bits)(-V{});
-  return 1.0f / (1.0f + (V)((Bits)a & ~sign));
+  return reciprocal(1.0f + (V)((Bits)a & ~sign));
 }
 
 // Adds the lanes by halves.

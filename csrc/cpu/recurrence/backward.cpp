@@ -10,9 +10,6 @@
 namespace lswm {
 namespace {
 
-constexpr int64_t kTapeRows = 192;
-static_assert(kTapeRows >= kBlockRows);
-
 // Sums for each task's six matrices. Tasks are added up in order, so the bits never vary.
 template <class T>
 struct ParameterSums {
@@ -29,43 +26,47 @@ class BackwardBlock {
         task_(task),
         width_(call.sweep.width),
         field_stride_(block.all_features()),
-        tape_rows_(call.dweight ? std::min(kTapeRows, block.rows.size() * call.sweep.steps)
-                                : block.rows.size()),
+        tape_rows_(std::min(blocking(call.sweep).tape_rows, block.rows.size() * call.sweep.steps)),
         packed_(packed),
         sums_(sums),
         saved_(block.view<const T>(call.sweep.saved)),
         dy_(block.view<const T>(call.dy)),
         dx_(block.view<T>(call.dx)),
         carried_(block),
-        errors_(kMatrices, tape_rows_, width_),
+        gradients_(kMatrices, tape_rows_, width_),
         operands_(kMatrices - 1, tape_rows_, width_),
-        products_(kMatrices, block.rows.size(), width_),
-        prefetcher_(width_, kMatrices * tile_count<T>(block.rows.size(), width_)) {}
+        products_(kMatrices, block.rows.size(), width_) {}
 
-  // Each `share` ends in a barrier: the next phase's products read every feature of the errors.
+  // Each `share` ends in a barrier: the next phase's products read every feature of the gradients
+  // on the tape. A step's last phase also begins the step before it, on fresh rows of the tape.
   void run(Threads threads) {
     const int64_t all_panels = panel_count<T>(width_);
     carried_.load(call_.dfinal_state);
-    int64_t recorded = 0;
-    for (int64_t t = call_.sweep.steps - 1; t >= 0; --t) {
+    bool tape_is_fresh = true;
+    for (int64_t t = call_.sweep.steps - 1, recorded = 0; t >= 0; --t) {
       threads.report_work(block_.multiply_adds_per_step());
-      const Step step{t, block_.live_rows(t), recorded};
-      if (!call_.sweep.split_features && t > 1) look_ahead(t - 1, step.live_rows);
-      threads.share(all_panels, [&](Range panels) { through_hidden(step, features(panels)); });
+      if (!call_.sweep.split_features && t > 1) look_ahead(t - 1, block_.live_rows(t));
+      const Step step = step_at(t, recorded);
+      if (tape_is_fresh) {
+        threads.share(all_panels, [&](Range panels) { through_hidden(step, features(panels)); });
+      }
+      recorded += step.live_rows;
+      const bool tape_ends = t == 0 || recorded + block_.rows.size() > tape_rows_;
       threads.share(all_panels, [&](Range panels) {
         apply_transposed(kWo, step, panels);
         through_cell(step, features(panels));
       });
       threads.share(all_panels, [&](Range panels) {
-        for (int m = kWf; m <= kWv; ++m) apply_transposed(m, step, panels);
+        for_each_cell_product(t, step.live_rows, panels,
+                              [&](int m, Range some) { apply_transposed(m, step, some); });
         through_operands(step, features(panels));
+        if (!tape_ends) through_hidden(step_at(t - 1, recorded), features(panels));
       });
-      recorded += step.live_rows;
-      if (t > 0 && recorded + block_.rows.size() <= tape_rows_) continue;
-      if (call_.dweight) {
+      if (tape_ends && call_.dweight) {
         threads.share(all_panels, [&](Range panels) { add_tape(recorded, panels); });
       }
-      recorded = 0;
+      if (tape_ends) recorded = 0;
+      tape_is_fresh = tape_ends;
     }
     carried_.store(call_.dstate);
   }
@@ -79,8 +80,9 @@ class BackwardBlock {
 
   Range features(Range panels) const { return features_of<T>(panels, width_); }
 
-  // Wf and Wi both multiply u.
-  Panels<T> operand(int matrix) const { return operands_[std::max(matrix - kWi, 0)]; }
+  Step step_at(int64_t t, int64_t tape_row) const { return {t, block_.live_rows(t), tape_row}; }
+
+  Panels<T> operand(int matrix) const { return operands_[operand_of(matrix)]; }
 
   // c, q, k and v before step t lie as in a saved step, and in the initial state after h.
   const T* fields_before(int64_t r, int64_t t) const {
@@ -102,12 +104,13 @@ class BackwardBlock {
       prefetcher_.add(saved_.at(r, t) + kU * field_stride_, kSavedFields - kU, field_stride_);
       prefetcher_.add(saved_.at(r, t - 1), kU, field_stride_);
     }
+    prefetcher_.spread_over(kMatrices * tile_count<T>(rows, width_));
   }
 
   void apply_transposed(int matrix, Step step, Range panels) {
-    multiply(errors_[matrix].from_row(step.tape_row), step.live_rows,
+    multiply(gradients_[matrix].from_row(step.tape_row), step.live_rows,
              packed_[block_.head_in_wave * kMatrices + matrix], width_, panels, products_[matrix],
-             [&] { prefetcher_.request_some(); });
+             prefetcher_);
   }
 
   void through_hidden(Step step, Range features) const {
@@ -122,7 +125,7 @@ class BackwardBlock {
         State<V> d = carried_.get(r, j);
         if (dy) d.h += access.load(dy + j);
         const V c = field(saved + j, kC, access), q = field(saved + j, kQ, access);
-        errors_[kWo](n, j) = hidden_backward(d, field(saved + j, kAo, access), c, q);
+        gradients_[kWo](n, j) = hidden_backward(d, field(saved + j, kAo, access), c, q);
         operand(kWo)(n, j) = c;
         carried_.c()(r, j) = d.c, carried_.q()(r, j) = d.q;
       });
@@ -141,8 +144,8 @@ class BackwardBlock {
         d.c += products_[kWo](r, j);
         const V c_before = control == kReset ? default_state<V>().c : field(before + j, kC, access);
         const Errors<V> e = cell_backward(d, c_before, now(kAf), now(kAi), now(kK), now(kV));
-        errors_[kWf](n, j) = e.f, errors_[kWi](n, j) = e.i;
-        errors_[kWq](n, j) = e.q, errors_[kWk](n, j) = e.k, errors_[kWv](n, j) = e.v;
+        gradients_[kWf](n, j) = e.f, gradients_[kWi](n, j) = e.i;
+        gradients_[kWq](n, j) = e.q, gradients_[kWk](n, j) = e.k, gradients_[kWv](n, j) = e.v;
         carried_.c()(r, j) = d.c;
       });
     }
@@ -185,15 +188,16 @@ class BackwardBlock {
     for_each_vector<T>(features, [&](int64_t j, auto access) {
       if (dx) access.store(dx + j, V{});
       if (r >= step.live_rows) return;
-      for (int m = 0; m < kMatrices; ++m) errors_[m](n, j) = operand(m)(n, j) = V{};
+      for (int m = 0; m < kMatrices; ++m) gradients_[m](n, j) = operand(m)(n, j) = V{};
     });
   }
 
   void add_tape(int64_t recorded, Range panels) const {
     for (int m = 0; m < kMatrices; ++m) {
       const int64_t index = task_ * kMatrices + m;
-      accumulate_transposed(errors_[m], operand(m), recorded, width_, panels, sums_.weight[index]);
-      accumulate_rows(errors_[m], recorded, panels, sums_.bias[index]);
+      accumulate_transposed(gradients_[m], operand(m), recorded, width_, panels,
+                            sums_.weight[index]);
+      accumulate_rows(gradients_[m], recorded, panels, sums_.bias[index]);
     }
   }
 
@@ -205,9 +209,9 @@ class BackwardBlock {
   const Sequence<const T> saved_, dy_;
   const Sequence<T> dx_;
   const BlockState<T> carried_;
-  const Matrices<T> errors_, operands_;  // the tape
-  const Matrices<T> products_;           // of each transposed weight with its errors
-  Prefetcher<T> prefetcher_;             // stays empty where threads share the block
+  const Matrices<T> gradients_, operands_;  // the tape
+  const Matrices<T> products_;              // of each transposed weight with its gradients
+  Prefetcher<T> prefetcher_;                // stays empty where threads share the block
 };
 
 template <class T>

@@ -22,26 +22,28 @@ class ForwardBlock {
         saved_(block.view<T>(call.sweep.saved)),
         state_(block),
         operands_(4, block.rows.size(), width_),
-        products_(kMatrices, block.rows.size(), width_),
-        prefetcher_(width_, kMatrices * tile_count<T>(block.rows.size(), width_)) {}
+        products_(kMatrices, block.rows.size(), width_) {}
 
-  // Each `share` ends in a barrier, because the next phase's products read every feature.
+  // Each `share` ends in a barrier, because the next phase's products read every feature. A phase
+  // writes nothing that its own products read.
   void run(Threads threads) {
-    const int64_t all_panels = panel_count<T>(width_);
+    const int64_t all_panels = panel_count<T>(width_), steps = call_.sweep.steps;
     state_.load(call_.sweep.state);
-    for (int64_t t = 0; t < call_.sweep.steps; ++t) {
+    if (steps > 0) mix_input(0, {0, width_});
+    for (int64_t t = 0; t < steps; ++t) {
       threads.report_work(block_.multiply_adds_per_step());
       const int64_t live = block_.live_rows(t);
-      if (!call_.sweep.split_features && t + 1 < call_.sweep.steps) look_ahead(t + 1, live);
-      threads.share(all_panels, [&](Range panels) { mix_input(t, features(panels)); });
+      if (!call_.sweep.split_features && t + 1 < steps) look_ahead(t + 1, live);
       threads.share(all_panels, [&](Range panels) {
-        apply(kWf, operands_[0], live, panels);
-        for (int m = kWi; m <= kWv; ++m) apply(m, operands_[m - kWi], live, panels);
+        for_each_cell_product(t, live, panels, [&](int m, Range some) {
+          apply(m, operands_[operand_of(m)], live, some);
+        });
         update_cell(t, features(panels));
       });
       threads.share(all_panels, [&](Range panels) {
         apply(kWo, state_.c(), live, panels);
         update_hidden(t, features(panels));
+        if (t + 1 < steps) mix_input(t + 1, features(panels));
       });
     }
     state_.store(call_.final_state);
@@ -52,19 +54,21 @@ class ForwardBlock {
 
   Range features(Range panels) const { return features_of<T>(panels, width_); }
 
+  // Step t ends by mixing in the input of the step after it.
   void look_ahead(int64_t t, int64_t rows) {
     prefetcher_.clear();
     for (int64_t r = 0; r < rows; ++r) {
-      prefetcher_.add(x_.at(r, t));
+      if (t + 1 < call_.sweep.steps) prefetcher_.add(x_.at(r, t + 1));
       prefetcher_.add(y_.at(r, t));
       prefetcher_.add(saved_.at(r, t), kSavedFields, field_stride_);
     }
+    prefetcher_.spread_over(kMatrices * tile_count<T>(rows, width_));
   }
 
   void apply(int matrix, Panels<T> operand, int64_t rows, Range panels) {
     if (call_.sweep.pack_weights) {
       multiply(operand, rows, packed_[block_.head_in_wave * kMatrices + matrix], width_, panels,
-               products_[matrix], [&] { prefetcher_.request_some(); });
+               products_[matrix], prefetcher_);
     } else {
       const T* weight = weight_matrix<T>(call_.sweep, block_.head * kMatrices + matrix);
       multiply_unpacked(operand, rows, weight, width_, panels, products_[matrix]);
@@ -86,8 +90,7 @@ class ForwardBlock {
       const T* x = x_.at(r, t);
       T* saved = saved_.at(r, t);
       for_each_vector<T>(features, [&](int64_t j, auto access) LSWM_INLINE {
-        if (control == kReset) state_.set(r, j, default_state<V>());
-        const State<V> before = state_.get(r, j);
+        const State<V> before = control == kReset ? default_state<V>() : state_.get(r, j);
         const Operands<V> a = operands(mixed_input(access.load(x + j), before), before);
         operands_[0](r, j) = a.u;
         operands_[1](r, j) = a.q;
@@ -100,12 +103,14 @@ class ForwardBlock {
 
   void update_cell(int64_t t, Range features) const {
     for (int64_t r = 0; r < block_.rows.size(); ++r) {
-      if (block_.control(r, t) == kHold) continue;
+      const Control control = block_.control(r, t);
+      if (control == kHold) continue;
       T* saved = saved_.at(r, t);
       for_each_vector<T>(features, [&](int64_t j, auto access) LSWM_INLINE {
         const V af = linear(kWf, r, j, access), ai = linear(kWi, r, j, access);
         const V q = linear(kWq, r, j, access), k = linear(kWk, r, j, access);
-        const V v = linear(kWv, r, j, access), c = next_cell(state_.c()(r, j), af, ai, k, v);
+        const V c_before = control == kReset ? default_state<V>().c : state_.c()(r, j);
+        const V v = linear(kWv, r, j, access), c = next_cell(c_before, af, ai, k, v);
         state_.c()(r, j) = c, state_.q()(r, j) = q, state_.k()(r, j) = k, state_.v()(r, j) = v;
         if (!saved) return;
         save_state(saved + j, c, q, k, v, access);

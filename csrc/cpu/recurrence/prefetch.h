@@ -3,38 +3,48 @@
 
 #include <vector>
 
-#include "../memory.h"
-#include "products.h"
+#include "panels.h"
 
 namespace lswm {
 
-// Holds runs of `width` elements. A burst of requests would stall, so each tile makes a few.
+// Some rows of the caller's tensors, each as long as the head is wide. A tile requests one panel of
+// each for every panel that it multiplies, because a burst of requests would stall it.
 template <class T>
-class Prefetcher {
- public:
-  Prefetcher(int64_t width, int64_t tiles_per_step) : width_(width), tiles_(tiles_per_step) {}
+struct RowsAhead {
+  const T *const *begin, *const *end;
 
-  void clear() { runs_.clear(), next_ = 0; }
-
-  // Adds `count` runs that lie `stride` apart, unless their tensor is absent.
-  void add(const T* first, int count = 1, int64_t stride = 0) {
-    for (int i = 0; first && i < count; ++i) runs_.push_back(first + i * stride);
-    per_tile_ = ceil_div(runs_.size(), tiles_);
-  }
-
-  LSWM_INLINE void request_some() {
-    for (const size_t end = std::min(next_ + per_tile_, runs_.size()); next_ < end; ++next_) {
-      for (int64_t j = 0; j < width_; j += kCacheLine / sizeof(T)) {
-        __builtin_prefetch(runs_[next_] + j, 0, kToSecondLevel);
+  LSWM_INLINE void request_panel(int64_t feature) const {
+    constexpr int kForReading = 0, kToSecondLevel = 2;
+    for (const T* const* row = begin; row < end; ++row) {
+#pragma GCC unroll 2
+      for (size_t j = 0; j < kPanel<T>; j += kCacheLine / sizeof(T)) {
+        __builtin_prefetch(*row + feature + j, kForReading, kToSecondLevel);
       }
     }
   }
+};
+
+// Collects the rows that the next step needs, and deals them out to this step's tiles.
+template <class T>
+class Prefetcher {
+ public:
+  void clear() { rows_.clear(), next_ = 0; }
+
+  // Adds `count` rows that lie `stride` apart, unless their tensor is absent.
+  void add(const T* first, int count = 1, int64_t stride = 0) {
+    for (int i = 0; first && i < count; ++i) rows_.push_back(first + i * stride);
+  }
+
+  void spread_over(int64_t tiles) { per_tile_ = tiles ? ceil_div(rows_.size(), tiles) : 0; }
+
+  RowsAhead<T> next_share() {
+    const size_t first = next_;
+    next_ = std::min(first + per_tile_, rows_.size());
+    return {rows_.data() + first, rows_.data() + next_};
+  }
 
  private:
-  static constexpr int kToSecondLevel = 2;
-
-  const int64_t width_, tiles_;
-  std::vector<const T*> runs_;
+  std::vector<const T*> rows_;
   size_t next_ = 0, per_tile_ = 0;
 };
 

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "panels.h"
+#include "prefetch.h"
 
 namespace lswm {
 
@@ -25,7 +26,17 @@ LSWM_INLINE inline void for_each_tile(int64_t rows, Body body) {
 
 // Three quarters of the registers hold sums; the rest hold operands.
 constexpr int kTileSums = kVectorRegisters * 3 / 4;
-constexpr int kTileRows = kTileSums / 2;
+constexpr int tile_rows(int panels) { return kTileSums / (2 * panels); }
+
+// A squarer tile loads less for each multiply-add. With 32 registers, 6 rows by 2 panels reach the
+// peak rate, where 12 by 1 reach 85% of it.
+constexpr int kTilePanels = kVectorRegisters / 16;
+
+// Few rows take more panels, to have enough independent sums to hide the latency of each.
+constexpr int kMostPanels = 4;
+constexpr int panels_at_once(int64_t rows) {
+  return rows == 1 ? kMostPanels : rows <= 3 ? 2 : kTilePanels;
+}
 
 // Rows × (Count panels) of a result, in registers.
 template <class T, int Rows, int Count>
@@ -62,9 +73,11 @@ Panels<T> from_panel(Panels<T> matrix, int64_t panel) {
 }
 
 template <int Rows, int Count, class T>
-[[gnu::noinline]] void multiply_tile(Panels<T> a, Panels<T> b, int64_t depth, Panels<T> result) {
+[[gnu::noinline]] void multiply_tile(Panels<T> a, Panels<T> b, int64_t depth, Panels<T> result,
+                                     RowsAhead<T> ahead) {
   Tile<T, Rows, Count> tile;
   for (int64_t k = 0; k < depth; k += kPanel<T>) {
+    ahead.request_panel(k);
     const T* left = a.address(0, k);
 #pragma GCC unroll 4
     for (int i = 0; i < kPanel<T>; ++i) {
@@ -74,41 +87,39 @@ template <int Rows, int Count, class T>
   tile.template store<false>(result);
 }
 
-// With few rows, several panels at once give enough independent sums to hide the latency of each.
-constexpr int kFewRows = 3;
-constexpr int panels_at_once(int64_t rows) { return rows == 1 ? 4 : rows <= kFewRows ? 2 : 1; }
-
 template <class T>
 int64_t tile_count(int64_t rows, int64_t width) {
-  return ceil_div(rows, kTileRows) * ceil_div(panel_count<T>(width), panels_at_once(rows));
+  const int count = panels_at_once(rows);
+  return ceil_div(rows, tile_rows(count)) * ceil_div(panel_count<T>(width), count);
 }
 
-// result = a · b, for `rows` rows of a and a square b. Calls `before_tile` before each tile.
-template <class T, class Hook>
+// Calls body(first panel, panel count as a constant), Count panels at a time and then fewer.
+template <int Count, class Body>
+LSWM_INLINE inline void for_each_tile_column(Range panels, int most, Body body) {
+  for (; Count <= most && panels.size() >= Count; panels.begin += Count) {
+    body(panels.begin, std::integral_constant<int, Count>{});
+  }
+  if constexpr (Count > 1) for_each_tile_column<Count / 2>(panels, most, body);
+}
+
+// result = a · b, for `rows` rows of a and a square b.
+template <class T>
 void multiply(Panels<T> a, int64_t rows, Panels<T> b, int64_t width, Range panels, Panels<T> result,
-              Hook before_tile) {
-  int64_t p = panels.begin;
-  if (rows <= kFewRows) {
-    for_each_tile<kFewRows>(rows, [&](int64_t, auto count) {
-      constexpr int kRows = decltype(count)::value, kCount = panels_at_once(kRows);
-      for (; p + kCount <= panels.end; p += kCount) {
-        before_tile();
-        multiply_tile<kRows, kCount>(a, from_panel(b, p), width, from_panel(result, p));
-      }
-    });
-  }
-  for (; p < panels.end; ++p) {
-    for_each_tile<kTileRows>(rows, [&](int64_t row, auto count) {
-      before_tile();
-      multiply_tile<decltype(count)::value, 1>(a.from_row(row), from_panel(b, p), width,
-                                               from_panel(result, p).from_row(row));
-    });
-  }
+              Prefetcher<T>& prefetcher) {
+  for_each_tile_column<kMostPanels>(panels, panels_at_once(rows), [&](int64_t p, auto columns) {
+    constexpr int kCount = decltype(columns)::value;
+    for_each_tile<kCount == kMostPanels ? 1 : tile_rows(kCount)>(
+        rows, [&](int64_t row, auto count) {
+          multiply_tile<decltype(count)::value, kCount>(a.from_row(row), from_panel(b, p), width,
+                                                        from_panel(result, p).from_row(row),
+                                                        prefetcher.next_share());
+        });
+  });
 }
 
-template <int Rows, class T>
+template <int Rows, int Count, class T>
 [[gnu::noinline]] void accumulate_tile(const T* left, Panels<T> b, int64_t depth, Panels<T> sum) {
-  Tile<T, Rows, 1> tile;
+  Tile<T, Rows, Count> tile;
 #pragma GCC unroll 4
   for (int64_t n = 0; n < depth; ++n)
     tile.template add_outer_product<1>(left + n * kPanel<T>, b, n);
@@ -119,26 +130,28 @@ template <int Rows, class T>
 template <class T>
 void accumulate_transposed(Panels<T> a, Panels<T> b, int64_t depth, int64_t width, Range panels,
                            Panels<T> sum) {
-  for (int64_t p = panels.begin; p < panels.end; ++p) {
+  for_each_tile_column<kTilePanels>(panels, kTilePanels, [&](int64_t p, auto columns) {
+    constexpr int kCount = decltype(columns)::value;
     for (int64_t j = 0; j < width; j += kPanel<T>) {
-      for_each_tile<kTileRows>(std::min<int64_t>(kPanel<T>, width - j), [&](int64_t i, auto count) {
-        accumulate_tile<decltype(count)::value>(a.address(0, j + i), from_panel(b, p), depth,
-                                                from_panel(sum, p).from_row(j + i));
-      });
+      for_each_tile<tile_rows(kCount)>(
+          std::min<int64_t>(kPanel<T>, width - j), [&](int64_t i, auto count) {
+            accumulate_tile<decltype(count)::value, kCount>(
+                a.address(0, j + i), from_panel(b, p), depth, from_panel(sum, p).from_row(j + i));
+          });
     }
-  }
+  });
 }
 
 // Row 0 of sum += the first `depth` rows of a.
 template <class T>
 void accumulate_rows(Panels<T> a, int64_t depth, Range panels, Panels<T> sum) {
   const T one = 1;
-  for (int64_t p = panels.begin; p < panels.end; ++p) {
-    Tile<T, 1, 1> tile;
+  for_each_tile_column<kMostPanels>(panels, kMostPanels, [&](int64_t p, auto columns) {
+    Tile<T, 1, decltype(columns)::value> tile;
     for (int64_t n = 0; n < depth; ++n)
       tile.template add_outer_product<0>(&one, from_panel(a, p), n);
     tile.template store<true>(from_panel(sum, p));
-  }
+  });
 }
 
 constexpr int kDotFeatures = 4;

@@ -11,7 +11,7 @@
 #include "../simd.h"
 #include "../threads.h"
 #include "lswm.h"
-#include "panels.h"
+#include "products.h"
 
 // After simd.h, which declares `damping`.
 #include "../../common/cell.h"
@@ -19,8 +19,20 @@
 namespace lswm {
 
 constexpr int kStateFields = 5;
-constexpr int64_t kBlockRows = 48;
 constexpr int64_t kWaveHeads = 256;
+
+// How many rows go through time together, and how many the backward's tape holds.
+struct Blocking {
+  int64_t block_rows, tape_rows;
+};
+
+// Where a head's weights fit in L2, few rows leave room for them there. Wider heads load their
+// weights anew for each block and their gradients for each tape, so both take more rows.
+inline Blocking blocking(const LswmSweep& sweep) {
+  constexpr int64_t kCachedBytes = 512 << 10;
+  const bool cached = kMatrices * sweep.width * sweep.width * sweep.element_size <= kCachedBytes;
+  return cached ? Blocking{18, 80} : Blocking{48, 192};
+}
 
 // A [rows, steps, ...] tensor as one block sees it: from its first row and its head's first
 // feature.
@@ -137,13 +149,30 @@ void for_each_block(const LswmSweep& sweep, Range heads, Threads threads, Body b
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
       const int64_t head = task / sweep.row_groups;
       const Range rows = Range{0, sweep.rows}.piece(task % sweep.row_groups, sweep.row_groups);
-      const int64_t blocks = ceil_div(rows.size(), kBlockRows);
+      const int64_t blocks = ceil_div(rows.size(), blocking(sweep).block_rows);
       for (int64_t b = 0; b < blocks; ++b) {
         body(task, Block{sweep, heads.begin + head, head, rows.piece(b, blocks)}, by_feature);
       }
     }
   });
 }
+
+// Calls body(matrix, some of `panels`) for Wf to Wv. Odd steps take them in reverse, so where the
+// weights overflow the cache, a step begins with those that the last step left in it.
+template <class Body>
+LSWM_INLINE inline void for_each_cell_product(int64_t t, int64_t rows, Range panels, Body body) {
+  const int64_t size = panels_at_once(rows), groups = ceil_div(panels.size(), size);
+  const auto in_turn = [t](int64_t i, int64_t count) { return t % 2 ? count - 1 - i : i; };
+  for (int m = 0; m < kWo; ++m) {
+    for (int64_t g = 0; g < groups; ++g) {
+      const int64_t first = panels.begin + size * in_turn(g, groups);
+      body(in_turn(m, kWo), Range{first, std::min(first + size, panels.end)});
+    }
+  }
+}
+
+// The index of a matrix's operand among u, u·ss(q'), u·ss(k'), u·ss(v') and c. Wf and Wi share u.
+constexpr int operand_of(int matrix) { return std::max(matrix - kWi, 0); }
 
 // Calls body(a matrix's index in the wave, its index in the whole weight, features) for each panel
 // of a wave's matrices.
