@@ -163,8 +163,8 @@ def test_the_fault_is_caught(fault, tmp_path):
     assert (ROOT / fault.path).read_text().count(fault.right) == 1, "the fault no longer applies"
     copy = tmp_path / "project"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "results"))
-    (ROOT / ".emulator_cache").mkdir(exist_ok=True)
-    (copy / ".emulator_cache").symlink_to(ROOT / ".emulator_cache")
+    (ROOT / ".harness_cache").mkdir(exist_ok=True)
+    (copy / ".harness_cache").symlink_to(ROOT / ".emulator_cache")
     source = copy / fault.path
     source.write_text(source.read_text().replace(fault.right, fault.wrong))
     if fault.path.startswith("csrc/cpu"):

@@ -1,10 +1,14 @@
-// Every line of inline PTX, and every access to memory. The emulator has its own version of this
-// header and of no other, so kernels reach memory only through these functions.
+// Every line of inline PTX, and every access to memory.
 #pragma once
 
 #include "cuda/types.cuh"
 
 #define LSWM_DEVICE __device__ __forceinline__
+
+// How often a kernel asks for another block's signal before it gives up. Tests lower it.
+#ifndef LSWM_MOST_POLLS
+#define LSWM_MOST_POLLS (1 << 26)
+#endif
 
 namespace lswm {
 
@@ -204,21 +208,26 @@ LSWM_DEVICE void send_to_block(u32 rank, u32* to, u32 word, ByteCounter* counter
 
 // Waits for the end of a round, counted from 0, and acquires what was sent in it. A plain acquire
 // also empties the L1 cache; from CUDA 12.8 it can be confined to shared memory.
+//
+// After the first try, each sleeps for at most a microsecond. So a round that never ends traps
+// within about a minute, and the next call that waits for the GPU raises an error.
 LSWM_DEVICE void await_round(ByteCounter* counter, u32 round) {
-#define LSWM_AWAIT(order, fence)                                  \
-  asm volatile(                                                   \
-      "{ .reg .pred ended; again: "                               \
-      "mbarrier.try_wait.parity" order                            \
-      ".cluster.shared::cta.b64 ended, [%0], %1;"                 \
-      "@!ended bra again; }" fence::"r"(shared_address(counter)), \
-      "r"(round % 2)                                              \
-      : "memory")
+#define LSWM_TRY(order) "mbarrier.try_wait.parity" order ".cluster.shared::cta.b64 p, [%0], %1"
+#define LSWM_AWAIT(order, fence) \
+  asm volatile("{ .reg .pred p; .reg .u32 left;" LSWM_TRY(order) ";"        \
+               "@p bra ended; mov.u32 left, %2;"                            \
+               "again:" LSWM_TRY(order) ", 1000; @p bra ended;"             \
+               "sub.u32 left, left, 1; setp.ne.u32 p, left, 0;"             \
+               "@p bra again; trap; ended: }" fence                         \
+               ::"r"(shared_address(counter)), "r"(round % 2), "n"(LSWM_MOST_POLLS) \
+               : "memory")
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   LSWM_AWAIT(".relaxed", "fence.acquire.sync_restrict::shared::cluster.cluster;");
 #else
   LSWM_AWAIT(".acquire", "");
 #endif
 #undef LSWM_AWAIT
+#undef LSWM_TRY
 }
 
 LSWM_DEVICE void sync_cluster() {

@@ -23,7 +23,7 @@ class MissingSoftware(str):
 def gpu_limits(device: torch.device) -> GpuLimits | None:
     """The limits of a tensor's device, or None if it is not a GPU.
 
-    Call it as `devices.gpu_limits`: the emulators replace it.
+    Call it as `devices.gpu_limits`: the tests replace it.
     """
     if device.type != "cuda":
         return None

@@ -13,7 +13,7 @@ REFERENCE = pytest.param(Backend("reference"), id="reference")
 TORCH = pytest.param(Backend("torch"), id="torch")
 TORCH_ON_GPU = pytest.param(Backend("torch", "cuda"), id="torch-gpu", marks=pytest.mark.gpu)
 EMULATED = pytest.param(Backend("cuda"), id="cuda-emulated", marks=pytest.mark.emulated)
-ON_GPU = pytest.param(Backend("cuda", "cuda"), id="cuda-gpu", marks=pytest.mark.gpu)
+ON_GPU = pytest.param(Backend("cuda", "cuda"), id="cuda-gpu", marks=pytest.mark.gpu("cuda"))
 
 
 def backend_fixture(name, params):

@@ -1,62 +1,52 @@
-"""Compiles a CUDA kernel as a launch would, and reads its resources and machine code."""
+"""Compiles a CUDA kernel as a launch would, and reads a kernel's resources and machine code."""
 
 import functools
-import importlib.util
 import re
 import subprocess
 import tempfile
-from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter, namedtuple
 
 import pytest
 
 from lswm_kernels.runtime.cuda import compiler
 
-
-@dataclass(frozen=True)
-class Instruction:
-    address: int
-    opcode: str  # with its modifiers, such as LDS.128
-    text: str
+Instruction = namedtuple("Instruction", ["address", "opcode", "text"])  # an opcode is like LDS.128
 
 
-@dataclass(frozen=True)
 class Compiled:
-    image: bytes
-    registers: int  # per thread
-    stack: int  # bytes per thread: spills, and arrays that left the registers
-    shared_memory: int  # bytes per block, static and dynamic
+    def __init__(self, image, name, dynamic_shared_memory):
+        self.image = image
+        pattern = rf"Function {name}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)"
+        # For each thread. The stack's bytes hold spills, and arrays that left the registers.
+        self.registers, self.stack, static = map(
+            int, re.search(pattern, self._dump("-res-usage")).groups()
+        )
+        # From sm_90, the report includes the 1 KiB that the system keeps.
+        self.shared_memory = dynamic_shared_memory + max(0, static - 1024)
 
     @functools.cached_property
     def instructions(self):
-        listing = _run("nvdisasm", "--print-code", self.image)
-        labels, instructions, pending = {}, [], []
-        for line in listing.splitlines():
-            if label := re.match(r"(\.L\w+):", line):
-                pending.append(label[1])
-            elif found := re.match(r"\s+/\*(\w+)\*/\s+((?:@!?\w+\s+)?([\w.]+).*?)\s*;", line):
-                labels |= dict.fromkeys(pending, int(found[1], 16))
-                pending.clear()
-                instructions.append((int(found[1], 16), found[3], found[2]))
-
-        def resolve(text):
-            return re.sub(r"`\((\.L\w+)\)", lambda label: hex(labels.get(label[1], 0)), text)
-
-        return [Instruction(at, opcode, resolve(text)) for at, opcode, text in instructions]
+        found = re.findall(
+            r"/\*([0-9a-f]{4,})\*/\s+((?:@\S+\s+)?([\w.]+).*?)\s*;", self._dump("-sass")
+        )
+        return [Instruction(int(address, 16), opcode, text) for address, text, opcode in found]
 
     def loops(self):
         """For each backward branch, the instructions from its target to it."""
-        spans = [
-            (int(branch.text.split()[-1], 16), branch.address)
-            for branch in self.instructions
-            if branch.opcode.split(".")[0] == "BRA"
-        ]
+        code = self.instructions
+        spans = [(int(i.text.split()[-1], 16), i.address) for i in code if i.opcode[:3] == "BRA"]
         return [
-            [i for i in self.instructions if first <= i.address <= last]
-            for first, last in spans
-            if first < last
+            [i for i in code if start <= i.address <= end] for start, end in spans if start < end
         ]
+
+    def _dump(self, option):
+        tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+        with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+            file.write(self.image)
+            beside_nvdisasm = {"PATH": tool.removesuffix("cuobjdump")}
+            return subprocess.check_output(
+                [tool, option, file.name], text=True, env=beside_nvdisasm
+            )
 
 
 def mix(instructions):
@@ -71,30 +61,9 @@ def compile_for(kernel, limits):
     image = compiler.image(kernel, limits.arch)
     if not image.startswith(b"\x7fELF"):
         pytest.skip(f"NVRTC {compiler.version()} is older than sm_{limits.arch}")
-    report = _run("cuobjdump", "--dump-resource-usage", image)
-    usage = re.search(rf"Function {kernel.name}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
-    registers, stack, static = map(int, usage.groups())
-    # From sm_90, the report includes the 1 KiB that the system keeps, which the limit leaves out.
-    static = max(0, static - 1024) if limits.arch >= 90 else static
-    compiled = Compiled(image, registers, stack, static + kernel.shared_memory)
+    compiled = Compiled(image, kernel.name, kernel.shared_memory)
     # Each of an SM's four schedulers has 512 registers a lane, and gives them out in eights.
-    assert -(-registers // 8) * 8 * -(-kernel.threads // 128) <= 512, (kernel, registers)
+    assert -(-compiled.registers // 8) * 8 * -(-kernel.threads // 128) <= 512, kernel
     assert compiled.shared_memory <= limits.shared_memory, (kernel, compiled.shared_memory)
     assert kernel.cluster == 1 or limits.arch >= 90, kernel
     return compiled
-
-
-def nvidia_tools():
-    """The folder in which Triton ships a disassembler and cuda.h."""
-    triton = importlib.util.find_spec("triton")
-    if triton is None:
-        pytest.skip("needs the tools that come with Triton")
-    return Path(triton.origin).parent / "backends" / "nvidia"
-
-
-def _run(tool, option, image):
-    program = nvidia_tools() / "bin" / tool
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(image)
-        file.flush()
-        return subprocess.check_output([program, option, file.name], text=True)

@@ -1,10 +1,6 @@
 """Compiles what the real launch code would run on a target, with no GPU and no driver."""
 
 import contextlib
-import re
-import subprocess
-import tempfile
-from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
@@ -13,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from lswm_kernels.runtime import devices
+from tests.harness.cuda_compile import Compiled
 
 
 @dataclass(frozen=True)
@@ -25,27 +22,9 @@ class Launch:
         return self.kernel.asm.get("ptx") or self.kernel.asm["amdgcn"]
 
     @property
-    def registers(self):
-        """Per thread, on NVIDIA."""
-        return int(re.search(r"REG:(\d+)", self._cuobjdump("-res-usage"))[1])
-
-    @property
-    def innermost_loop(self):
-        """The count of each SASS opcode in the shortest loop that uses tensor cores."""
-        pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)([^;]*);"
-        code = [(int(a, 16), *rest) for a, *rest in re.findall(pattern, self._cuobjdump("-sass"))]
-        jumps = [(int(to.split()[-1], 16), at) for at, opcode, to in code if opcode == "BRA"]
-        loops = [Counter(op for at, op, _ in code if start <= at <= end) for start, end in jumps]
-        return min((loop for loop in loops if loop["HMMA"] + loop["HGMMA"]), key=Counter.total)
-
-    def _cuobjdump(self, flag):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.kernel.asm["cubin"])
-            file.flush()
-            tool = triton.knobs.nvidia.cuobjdump.path
-            return subprocess.check_output(
-                [tool, flag, file.name], text=True, stderr=subprocess.DEVNULL
-            )
+    def compiled(self):
+        """On NVIDIA."""
+        return Compiled(self.kernel.asm["cubin"], self.kernel.name, self.kernel.metadata.shared)
 
 
 class _Driver:
@@ -64,16 +43,27 @@ class _Driver:
 
 
 @contextlib.contextmanager
-def compile_for(limits):
-    """Yields a list, to which each launch on CPU tensors is added instead of being run."""
-    launches, run = [], JITFunction.run
+def intercept(limits, arch, launch):
+    """Plans for `limits`, compiles for `arch`, and calls `launch(kernel, programs, arguments)`."""
+    run = JITFunction.run
 
-    def compile_only(kernel, *args, grid, warmup, **keywords):
-        launches.append(Launch(run(kernel, *args, grid=grid, warmup=True, **keywords), *grid))
+    def compile_only(function, *args, grid, warmup, **keywords):
+        kernel = run(function, *args, grid=grid, warmup=True, **keywords)
+        given = dict(zip(function.arg_names, args, strict=False)) | keywords
+        passed = [name for name, kind in kernel.src.signature.items() if kind != "constexpr"]
+        launch(kernel, *grid, [given[name] for name in passed])
 
     with (
         mock.patch.object(devices, "gpu_limits", lambda device: limits),
-        mock.patch.object(triton.runtime.driver, "_active", _Driver(limits.arch)),
+        mock.patch.object(triton.runtime.driver, "_active", _Driver(arch)),
         mock.patch.object(JITFunction, "run", compile_only),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def compile_for(limits):
+    """Yields a list, to which each launch on CPU tensors is added instead of being run."""
+    launches = []
+    with intercept(limits, limits.arch, lambda *launch: launches.append(Launch(*launch[:2]))):
         yield launches

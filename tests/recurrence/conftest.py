@@ -14,7 +14,7 @@ EMULATED = [
     for name in ("triton", "cuda")
 ]
 ON_GPU = [
-    pytest.param(Backend(name, "cuda"), id=f"{name}-gpu", marks=pytest.mark.gpu)
+    pytest.param(Backend(name, "cuda"), id=f"{name}-gpu", marks=pytest.mark.gpu(name))
     for name in ("triton", "cuda")
 ]
 

@@ -1,92 +1,118 @@
 """What the driver receives, through the real bindings."""
 
+import ctypes
 import struct
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from lswm_kernels.runtime import cuda, devices
-from tests.harness import cuda_driver
-from tests.harness.cuda_driver import FIRST_CONTEXT, FIRST_STREAM
-from tests.harness.targets import A100, MI300X
+from lswm_kernels.runtime.cuda import driver
+from lswm_kernels.runtime.cuda.kernel import Parameters
+from tests.harness import driver as stand_in
+from tests.harness.driver import FIRST_CONTEXT, Driver
+from tests.harness.targets import A100, H100, MI300X
 from tests.runtime.cuda_examples import example
 
 KERNEL = example("reverse")
-UNTOUCHED_THREAD = {"context": "0", "capture_mode": "0"}
+FIRST_STREAM = 7000  # plus the device's index
+
+
+def launches(kernel=KERNEL, blocks=3, arguments=(1,), on=(0,), stream=FIRST_STREAM, **options):
+    """Launches on each device of `on` in turn, with nothing loaded yet. Returns the `Driver`."""
+    driver._function.cache_clear()
+    driver._primary_context.cache_clear()
+    seen = Driver(**options)
+    seen.parameter_sizes = [*map(ctypes.sizeof, Parameters(arguments).values)]
+    seen.error, seen.addresses = None, [a.data_ptr() for a in arguments if torch.is_tensor(a)]
+
+    def stream_of(device):
+        return SimpleNamespace(cuda_stream=stream + device.index)
+
+    with (
+        mock.patch.object(devices, "gpu_limits", lambda device: H100),
+        mock.patch.object(torch.cuda, "current_stream", stream_of),
+    ):
+        try:
+            for index in on:
+                cuda.launch(kernel, torch.device("cuda", index), blocks, *arguments)
+        except cuda.CudaError as error:
+            seen.error = str(error)
+    return seen
+
+
+def unavailable(driver_version):
+    driver.missing_software.cache_clear()
+    Driver(version=driver_version)
+    with mock.patch.object(devices, "gpu_limits", lambda device: H100):
+        return cuda.unavailable(torch.device("cuda", 0))
 
 
 @pytest.fixture(scope="module")
 def process():
-    with cuda_driver.start() as executor:
+    pytest.importorskip("cuda.bindings.driver")
+    with stand_in.process() as executor:
         yield executor
 
 
 @pytest.fixture
 def launch(process):
-    def run(kernel=KERNEL, blocks=3, arguments=(1,), **options):
-        return process.submit(cuda_driver.launches, kernel, blocks, arguments, **options).result()
-
-    return run
+    return lambda *args, **options: process.submit(launches, *args, **options).result()
 
 
 def test_arguments_arrive_in_their_c_form(launch):
-    outcome = launch(arguments=(torch.zeros(9)[2:], None, -(2**40), 1.5, (3, None, 2**33)))
-    (call,) = outcome.calls("cuLaunchKernelEx")
-    expected = struct.pack("<QQqfqqq", *outcome.addresses, 0, -(2**40), 1.5, 3, 0, 2**33)
-    assert outcome.error is None
-    assert call["parameters"] == expected.hex()
+    seen = launch(arguments=(torch.zeros(9)[2:], None, -(2**40), 1.5, (3, None, 2**33)))
+    expected = struct.pack("<QQqfqqq", *seen.addresses, 0, -(2**40), 1.5, 3, 0, 2**33)
+    assert b"".join(seen.launches[0].parameters) == expected
 
 
-@pytest.mark.parametrize(("cluster", "attribute"), [(1, None), (4, "4,1,1")])
-def test_shape_shared_memory_and_cluster(launch, cluster, attribute):
-    outcome = launch(example("reverse", 256, 200_000, cluster), blocks=2**20)
-    (call,) = outcome.calls("cuLaunchKernelEx")
-    assert outcome.error is None  # the stand-in refuses over 48 KiB unless it was asked for
-    assert (call["grid"], call["block"], call["shared"]) == ("1048576,1,1", "256,1,1", "200000")
-    assert call.get("cluster") == attribute
-    assert outcome.calls("cuModuleLoadData") == [{"elf": "1"}]
-    assert outcome.calls("cuModuleGetFunction") == [{"name": "reverse"}]
+@pytest.mark.parametrize("cluster", [1, 4])
+def test_shape_shared_memory_and_cluster(launch, cluster):
+    seen = launch(example("reverse", 256, 200_000, cluster), blocks=2**20)
+    assert seen.error is None  # the stand-in refuses over 48 KiB unless it was asked for
+    (call,), (function,) = seen.launches, seen.functions
+    assert (call.grid, call.block, call.shared) == ([2**20, 1, 1], [256, 1, 1], 200_000)
+    assert (call.cluster, call.cooperative) == ([cluster, 1, 1], False)
+    assert (function["magic"], function["name"]) == (b"\x7fELF", "reverse")
 
 
-@pytest.mark.parametrize(("current", "after"), [(-1, 0), (0, FIRST_CONTEXT)])
-def test_context_and_stream_are_the_devices_whatever_the_thread_had(launch, current, after):
-    outcome = launch(on=(1, 0, 1), current=current)
-    assert outcome.error is None
-    seen = [(int(c["context"]), int(c["stream"])) for c in outcome.calls("cuLaunchKernelEx")]
-    assert seen == [(FIRST_CONTEXT + index, FIRST_STREAM + index) for index in (1, 0, 1)]
-    assert int(outcome.thread["context"]) == after
-    assert len(outcome.calls("cuModuleLoadData")) == 2  # once for each device
+@pytest.mark.parametrize("context", [0, FIRST_CONTEXT])
+def test_context_and_stream_are_the_devices_whatever_the_thread_had(launch, context):
+    seen = launch(on=(1, 0, 1), context=context)
+    expected = [(FIRST_CONTEXT + index, FIRST_STREAM + index) for index in (1, 0, 1)]
+    assert [(call.context, call.stream) for call in seen.launches] == expected
+    assert seen.contexts == [context]
+    assert len(seen.functions) == 2  # one for each device
 
 
 def test_torchs_default_stream_is_named_as_the_legacy_one(launch):
     """With CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM=1, a 0 would race with torch's own work."""
-    (call,) = launch(stream=0).calls("cuLaunchKernelEx")
-    assert call["stream"] == "1"  # CU_STREAM_LEGACY
+    assert launch(stream=0).launches[0].stream == 1  # CU_STREAM_LEGACY
 
 
-def test_first_use_during_graph_capture(launch):
-    outcome = launch(capturing=True)
-    assert outcome.error is None
-    assert len(outcome.calls("cuLaunchKernelEx")) == 1
-    assert outcome.thread == UNTOUCHED_THREAD
+def test_loading_relaxes_a_graph_capture_and_restores_it(launch):
+    seen = launch(capturing=True)
+    assert (seen.error, len(seen.launches), seen.capture_mode) == (None, 1, 0)
 
 
 def test_each_failing_call_surfaces_with_its_text(launch):
-    calls = {call for call, _ in launch().journal}
-    assert len(calls) == 10
+    calls = set(launch().calls)
+    assert {"cuInit", "cuModuleLoadData", "cuLaunchKernelEx"} < calls
     for call in calls:
-        outcome = launch(failing=call)
-        expected = f"{call} failed with CUDA_ERROR_OUT_OF_MEMORY: the driver's own words"
-        assert expected in outcome.error
-        assert outcome.thread == UNTOUCHED_THREAD
+        seen = launch(failing=call)
+        assert f"{call} failed with CUDA_ERROR_OUT_OF_MEMORY: the driver's own words" in seen.error
+        assert seen.capture_mode == 0
+        assert seen.contexts == [0] or call == "cuCtxPopCurrent"
 
 
 def test_a_driver_older_than_nvrtc_is_declined(process):
-    assert process.submit(cuda_driver.unavailable, 13000).result() is None
-    assert "a CUDA 11 driver" in process.submit(cuda_driver.unavailable, 11080).result()
+    assert process.submit(unavailable, 13000).result() is None
+    assert "a CUDA 11 driver" in process.submit(unavailable, 11080).result()
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   LSWM_EACH_FEATURE(j) StateAccess(sizes, place).store(first_gradient, j, carried[j]);
   // As in the forward, what is in flight must land before the exit.
   await_copies<0>();
-  shared.narrow.mailbox.await(steps);
+  if constexpr (CLUSTER > 1) shared.narrow.mailbox.await(steps);
   sync_team();
 }

@@ -114,6 +114,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   LSWM_EACH_FEATURE(j) StateAccess(sizes, place).store(last_state, j, state[j]);
   // The look past the end left copies and operands in flight, which must land before the exit.
   await_copies<0>();
-  shared.wide.mailbox.await(steps);
+  if constexpr (CLUSTER > 1) shared.wide.mailbox.await(steps);
   sync_team();
 }

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lswm_kernels._torch_compat import prefers_composable_kernel
 from lswm_kernels.runtime.counts import ceil_div
 
 # A head's gradient is one small tile with a very long sum. Cut into pieces, it fills a GPU.
@@ -54,6 +55,6 @@ def _sums_in_fp32(operand: Tensor) -> bool:
     """Whether `bmm` can multiply 16-bit tensors like this one into fp32."""
     if operand.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
         return False
-    if torch.backends.cuda.preferred_blas_library() == torch._C._BlasBackend.Ck:  # on ROCm
+    if prefers_composable_kernel():
         return False
     return operand.is_cuda and operand.dtype != torch.float32

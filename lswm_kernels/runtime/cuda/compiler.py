@@ -16,9 +16,18 @@ def version() -> tuple[int, int]:
 def image(kernel: Kernel, arch: int) -> bytes:
     """Machine code for sm_`arch`; for a GPU newer than NVRTC, PTX that the driver finishes."""
     (known,) = _call("nvrtcGetSupportedArchs")
-    form = "CUBIN" if arch in known else "PTX"
-    target = f"sm_{arch}" if arch in known else f"compute_{max(a for a in known if a < arch)}"
-    options = [f"--gpu-architecture={target}", "--std=c++17", *kernel.macros()]
+    if arch in known:
+        return _build(kernel, f"sm_{arch}", "CUBIN")
+    return ptx(kernel, max(older for older in known if older < arch))
+
+
+def ptx(kernel: Kernel, arch: int) -> bytes:
+    """With source lines, which profilers and the tests' executor quote."""
+    return _build(kernel, f"compute_{arch}", "PTX", "--generate-line-info")
+
+
+def _build(kernel: Kernel, target: str, form: str, *flags: str) -> bytes:
+    options = [f"--gpu-architecture={target}", "--std=c++17", *flags, *kernel.macros()]
     files = kernel.files()
     key = f"{kernel.name}-{hashlib.sha256(repr((version(), options, files)).encode()).hexdigest()}"
     compiled = cache.read(key)

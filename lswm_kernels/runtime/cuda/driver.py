@@ -1,4 +1,4 @@
-"""Loads and launches kernels through the CUDA driver. The emulator replaces this layer."""
+"""Loads and launches kernels through the CUDA driver."""
 
 import contextlib
 import ctypes

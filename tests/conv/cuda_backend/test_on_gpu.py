@@ -6,7 +6,7 @@ import torch
 from lswm_kernels import fft_conv
 from tests.conv.problems import GPU_DTYPES, Backend, assert_accurate, random_problem
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.gpu("cuda")
 
 GPU = Backend("cuda", "cuda")
 

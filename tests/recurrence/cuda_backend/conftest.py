@@ -17,7 +17,7 @@ from tests.recurrence.problems import Backend
         pytest.param(
             Backend("cuda", emulated=True), id="cuda-emulated", marks=pytest.mark.emulated
         ),
-        pytest.param(Backend("cuda", "cuda"), id="cuda-gpu", marks=pytest.mark.gpu),
+        pytest.param(Backend("cuda", "cuda"), id="cuda-gpu", marks=pytest.mark.gpu("cuda")),
     ]
 )
 def running(request):

@@ -1,7 +1,8 @@
-"""The barrier between programs, and the interpreter's power to notice a missing one."""
+"""The barrier between programs: it orders their accesses, and it cannot hang."""
 
+import contextlib
+import re
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -11,88 +12,81 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.backends.triton import plan
 from lswm_kernels.recurrence.backends.triton.kernels import barrier
-from tests.harness import triton_interpreter
+from tests.harness.gpu import ExecutionError, emulate
 from tests.harness.targets import H100, KIB
-from tests.harness.triton_interpreter import emulate
 from tests.recurrence.problems import Backend, random_problem
 
-EMULATED = Backend("triton", emulated=True)
-# Width 32 takes teams of two here.
-SMALL_GPU = replace(H100, multiprocessors=4, shared_memory=10 * KIB)
+EMULATED = pytest.param("cpu", id="triton-emulated", marks=pytest.mark.emulated)
+ON_GPU = pytest.param("cuda", id="triton-gpu", marks=pytest.mark.gpu("triton"))
+ROUNDS = 20
 
 
 @triton.jit
-def meet_in_fives(counter, times, POLLS: tl.constexpr):
-    for _ in range(times):
+def pass_around(slots, counter, rounds, POLLS: tl.constexpr):
+    """Five programs, each of which adds one to what its neighbour wrote in the round before."""
+    program, lanes = tl.program_id(0), tl.arange(0, 128)
+    value = lanes * 0
+    for i in range(rounds):
+        half = slots + i % 2 * 5 * 128
+        tl.store(half + program * 128 + lanes, value + 1)
+        barrier.meet(counter, 0, 5, POLLS)
+        value = tl.load(half + (program + 1) % 5 * 128 + 127 - lanes, cache_modifier=".cg")
+
+
+@triton.jit
+def meet_in_fives(counter, rounds, POLLS: tl.constexpr):
+    for _ in range(rounds):
         barrier.meet(counter, 0, 5, POLLS)
 
 
+@pytest.fixture(params=[EMULATED, ON_GPU])
+def device(request):
+    with emulate() if request.param == "cpu" else contextlib.nullcontext():
+        yield request.param
+
+
+def passed_around(device):
+    slots = torch.zeros(2, 5, 128, dtype=torch.int32, device=device)
+    counter = torch.zeros(1, dtype=torch.int64, device=device)
+    pass_around[(5,)](slots, counter, ROUNDS, 2**20, launch_cooperative_grid=True)
+    return slots
+
+
+def test_each_program_sees_the_others_stores(device):
+    assert (passed_around(device)[1] == ROUNDS).all()
+
+
 @pytest.mark.emulated
-def test_patience_runs_out_only_once():
-    counter = torch.zeros(1, dtype=torch.int64)
-    atomic = triton_interpreter._Machine.create_atomic_rmw
+@pytest.mark.parametrize(
+    ("pattern", "weaker"),
+    [(r"\.acq_rel", ".acquire"), (r"\.acquire", ".relaxed"), (r"bar\.sync\s+0;", "")],
+    ids=["no release", "no acquire", "no barrier within a program"],
+)
+def test_a_weaker_barrier_is_a_race_across_the_grid(pattern, weaker):
     with (
-        emulate(),
-        mock.patch.object(
-            triton_interpreter._Machine, atomic.__name__, autospec=True, side_effect=atomic
-        ) as atomics,
+        emulate(edit=lambda ptx: re.sub(pattern, weaker, ptx)),
+        pytest.raises(ExecutionError, match="race"),
     ):
-        meet_in_fives[(1,)](counter, 20, 100, launch_cooperative_grid=True)
+        passed_around("cpu")
+
+
+def test_the_wait_for_a_missing_program_ends(device):
+    counter = torch.zeros(1, dtype=torch.int64, device=device)
+    meet_in_fives[(3,)](counter, ROUNDS, 100, launch_cooperative_grid=True)
     assert counter >= barrier.ABANDONED.value
-    assert atomics.call_count == 20 + 100 + 1  # arrivals, polls, giving up
 
 
 @pytest.mark.emulated
 def test_a_program_that_never_comes_ends_in_an_error(monkeypatch):
-    monkeypatch.setattr(barrier, "PATIENCE", 50)
-    monkeypatch.setattr(plan.Plan, "programs", 3)
-    with emulate(SMALL_GPU), pytest.raises(RuntimeError, match="gave up waiting"):
-        random_problem(9, 3, 32).solve(EMULATED)
+    def as_one_of_two_with_little_patience(ptx):
+        return re.sub(r"\b6710886[34]\b", "50", ptx).replace("%nctaid.x", "2")  # was 2^26 polls
 
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("programs", [5, 4])
-def test_the_wait_ends_on_a_gpu(programs):
-    counter = torch.zeros(1, dtype=torch.int64, device="cuda")
-    meet_in_fives[(programs,)](counter, 1000, 2**20, launch_cooperative_grid=True)
-    assert counter == 5000 if programs == 5 else counter >= barrier.ABANDONED.value
-
-
-@pytest.mark.emulated
-def test_the_interpreter_notices_programs_that_do_not_wait(monkeypatch):
-    monkeypatch.setattr(barrier, "meet", lambda *arguments: tl.debug_barrier())
-    problem = random_problem(2, 2, 32)
-    with emulate(SMALL_GPU):
-        assert relative_error(problem.solve(EMULATED)["y"], problem.exact()["y"]) > 0.01
-
-
-@pytest.mark.emulated
-def test_the_interpreter_notices_threads_that_do_not_wait(monkeypatch):
-    monkeypatch.setattr(barrier, "meet", lambda *arguments: None)
-    with emulate(SMALL_GPU), pytest.raises(RuntimeError, match="read back with no barrier"):
-        random_problem(2, 2, 32).solve(EMULATED)
-
-
-@triton.jit
-def copy_four(source, target):
-    at = tl.arange(0, 4)
-    tl.store(target + at, tl.load(source + at))
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize(("sizes", "culprit"), [((3, 4), "source"), ((4, 3), "target")])
-def test_the_interpreter_notices_an_access_past_a_view(sizes, culprit):
-    with emulate(), pytest.raises(IndexError, match=culprit):
-        copy_four[(1,)](*(torch.zeros(8)[:size] for size in sizes))
-
-
-@pytest.mark.emulated
-def test_the_interpreter_rounds_to_the_nearest_even_bfloat16():
-    source = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -1.007, 3.4e38])
-    target = torch.empty(4, dtype=torch.bfloat16)
-    with emulate():
-        copy_four[(1,)](source, target)
-    assert torch.equal(target, source.bfloat16())
+    monkeypatch.setattr(plan.Plan, "programs", 1)
+    small_gpu = replace(H100, multiprocessors=4, shared_memory=10 * KIB)  # teams of two
+    with (
+        emulate(small_gpu, edit=as_one_of_two_with_little_patience),
+        pytest.raises(RuntimeError, match="gave up waiting"),
+    ):
+        random_problem(9, 3, 32).solve(Backend("triton", emulated=True))

@@ -1,6 +1,7 @@
 """The Triton kernels compile for each target within its resources, through the real launch code."""
 
 import re
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from lswm_kernels.recurrence.backends.triton import backend, launch
 from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
 from lswm_kernels.recurrence.backends.triton.plan import Tiling, plan, shortlist
 from lswm_kernels.recurrence.call import Backward, Forward
+from tests.harness.cuda_compile import mix
 from tests.harness.targets import A100, B200, H100, MI300X, NVIDIA, RTX_4090, RTX_5090
 from tests.harness.triton_compiler import compile_for
 
@@ -50,6 +52,11 @@ def order_of_accesses(launched):
     return "".join(found.lastgroup for found in re.finditer(pattern, launched.kernel.asm["ttgir"]))
 
 
+def tensor_core_loops(launched):
+    """The count of each SASS opcode, for each loop that uses tensor cores."""
+    return [loop for loop in map(mix, launched.compiled.loops()) if loop["HMMA"] + loop["HGMMA"]]
+
+
 def check(limits, kind, rows, width):
     arithmetic = "16-bit" if kind in NARROW else kind
     chosen = plan(limits, arithmetic, rows, 1, width)
@@ -62,13 +69,15 @@ def check(limits, kind, rows, width):
         if metadata.launch_cooperative_grid:  # then one program must fit each multiprocessor
             assert each.programs <= limits.multiprocessors
             assert ("buffer_inv sc1" if limits is MI300X else "gpu.acquire") in assembly
+            if limits is MI300X:  # each wave's stores land before the barrier that publishes them
+                assert len(re.findall(r"ASMSTART\s+s_waitcnt vmcnt\(0\)", assembly)) == 2
         if chosen.tiling.exchanges:  # no optimisation has moved a load or store over a barrier
             assert re.fullmatch("(S+B+L+){2}S+", order_of_accesses(each))
         if limits is MI300X:
             assert "v_mfma" in assembly
             assert ("xf32" in assembly) == (kind == "tf32")
         else:
-            assert each.registers * 32 * metadata.num_warps <= 2**16
+            assert each.compiled.registers * 32 * metadata.num_warps <= 2**16
             racy = triton.__version__.startswith(("3.6", "3.7"))
             assert getattr(metadata, "tmem_size", 0) <= (0 if racy else 512)
             assert ("mma." in assembly) == (kind != "fp32")
@@ -121,7 +130,7 @@ def test_every_tiling_fits(limits, kind, rows, width):
 
 def test_a_step_at_the_headline_shape_is_lean():
     for each in sweeps(H100, "bf16", 32, 4096, 128):
-        step = each.innermost_loop
+        step = min(tensor_core_loops(each), key=Counter.total)
         assert each.kernel.metadata.shared <= plan(H100, "16-bit", 32, 1, 128).tiling.shared_memory
         assert step["HGMMA"] + step["HMMA"] == 48  # each weight meets a tensor core once
         assert step["LDL"] + step["STL"] == 0  # nothing spills

@@ -14,8 +14,8 @@ from lswm_kernels import lswm
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.backends.triton import backend, launch
 from lswm_kernels.recurrence.call import Backward, Control, Forward
+from tests.harness.gpu import emulate
 from tests.harness.targets import H100, KIB, MI300X
-from tests.harness.triton_interpreter import emulate
 from tests.recurrence.problems import Backend, assert_same_bits, errors, random_problem
 
 EMULATED, ON_GPU = Backend("triton", emulated=True), Backend("triton", "cuda")
@@ -78,7 +78,7 @@ def test_the_largest_tiles(plans, limits, width):
     assert plans()[0].tiling.features >= 256
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("triton")
 @pytest.mark.parametrize(
     ("dtype", "rows", "heads", "width"),
     [
@@ -97,7 +97,7 @@ def test_tilings_on_a_gpu(dtype, rows, heads, width):
     assert_same_bits(problem.check(ON_GPU, parallel=False), problem.solve(ON_GPU, parallel=False))
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("triton")
 def test_a_long_split_sweep_gives_the_same_bits_in_a_graph():
     """Thousands of barriers, any of which could let a stale operand through."""
     p = random_problem(9, 2000, 300, dtype=BF16).to(BF16, "cuda")
@@ -141,7 +141,7 @@ def test_tf32_when_asked_for(tf32, limits, width):
         check_tf32(EMULATED, width)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("triton")
 @pytest.mark.skipif(bool(torch.version.hip), reason="most AMD GPUs have no TF32")
 def test_tf32_on_a_gpu(tf32):
     check_tf32(ON_GPU, 64)

@@ -1,23 +1,62 @@
 """What reaches the CUDA driver, through Triton's real launcher."""
 
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import re
+import struct
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+import triton
+from triton.backends.nvidia.driver import CudaDriver
+from triton.runtime.jit import JITFunction
+
 from lswm_kernels.recurrence.backends.triton import backend
 from lswm_kernels.recurrence.backends.triton.plan import plan
 from lswm_kernels.recurrence.call import Backward, Forward
-from tests.harness import triton_driver
+from lswm_kernels.runtime import devices
+from tests.harness import driver
 from tests.harness.targets import H100, KIB
 
 pytestmark = pytest.mark.compile
-ROWS, WIDTH, FAR = 3, 32, 2**35
+ROWS, WIDTH, FAR, STREAM = 3, 32, 2**35, 7000
 SHARED_MEMORY = 6 * KIB  # too little for one program to hold this width
 SMALL_GPU = replace(H100, multiprocessors=4, shared_memory=SHARED_MEMORY)
+
+
+FORMATS = {"u64": "q", "u32": "i", "f32": "f"}
+
+
+@contextlib.contextmanager
+def real_launcher(limits):
+    """Yields the driver's launches, each with the `arguments` that Triton was given."""
+    seen = driver.Driver(SHARED_MEMORY)  # like autograd's threads, this one has no context
+    gpu, run = CudaDriver(), JITFunction.run
+    gpu.get_current_device, gpu.get_current_stream = lambda: 0, lambda device: STREAM
+    gpu.get_device_capability = lambda device: divmod(limits.arch, 10)
+
+    def observed(kernel, *args, grid, warmup, **keywords):
+        ptx = run(kernel, *args, grid=grid, warmup=True, **keywords).asm["ptx"]
+        formats = [FORMATS[name] for name in re.findall(r"\.param \.(\w+) .*_param_\d", ptx)]
+        seen.parameter_sizes = [*map(struct.calcsize, formats)]
+        run(kernel, *args, grid=grid, warmup=False, **keywords)
+        launch, given = (
+            seen.launches[-1],
+            dict(zip(kernel.arg_names, args, strict=False)) | keywords,
+        )
+        launch.parameters = [*struct.unpack("<" + "".join(formats), b"".join(launch.parameters))]
+        launch.arguments = addressed({name: given[name] for name in kernel.arg_names})
+
+    with (
+        mock.patch.object(devices, "gpu_limits", lambda device: limits),
+        mock.patch.object(triton.runtime.driver, "_active", gpu),
+        mock.patch.object(JITFunction, "run", observed),
+    ):
+        yield seen.launches
 
 
 def launches_planned_for(limits, backward):
@@ -31,10 +70,9 @@ def launches_planned_for(limits, backward):
             return backend.forward(Forward(far, weight, bias, state, y=x))
         return backend.backward(Backward(saved, weight, bias, state, state, dy=far, grad_clip=0.25))
 
-    # Like autograd's, a new thread has no CUDA context.
-    with triton_driver.stand_in(limits, SHARED_MEMORY) as launches, ThreadPoolExecutor(1) as thread:
-        thread.submit(sweep).result()
-    return [each._replace(arguments=addressed(each.arguments)) for each in launches]
+    with real_launcher(limits) as launches:
+        sweep()
+    return launches
 
 
 def addressed(arguments):
@@ -42,8 +80,8 @@ def addressed(arguments):
 
 
 @pytest.fixture(scope="module")
-def worker(tmp_path_factory):
-    with triton_driver.start(tmp_path_factory.mktemp("driver")) as executor:
+def worker():
+    with driver.process() as executor:
         yield executor
 
 
@@ -51,7 +89,8 @@ def worker(tmp_path_factory):
 def test_a_split_sweep_is_cooperative_and_gets_its_arguments(worker, backward):
     (launch,) = worker.submit(launches_planned_for, SMALL_GPU, backward).result()
     chosen = plan(SMALL_GPU, "16-bit", ROWS, 1, WIDTH)
-    assert launch[:4] == (chosen.programs, 32 * chosen.tiling.warps, True, triton_driver.STREAM)
+    assert (launch.grid[0], launch.block[0]) == (chosen.programs, 32 * chosen.tiling.warps)
+    assert (launch.cooperative, launch.stream) == (True, STREAM)
     *arguments, _tiling, alignment = launch.arguments.values()
     unused_scratch = [0, 0]
     assert launch.parameters == [a for a in arguments if a is not None] + unused_scratch

@@ -9,7 +9,7 @@ from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.backends.tape import Tape, _sums_in_fp32
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu("triton"))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("steps", [1, 1537], ids=["one piece", "padded pieces"])
 def test_sums_are_in_fp32_even_under_autocast(device, dtype, steps):

@@ -1,4 +1,4 @@
-// Small kernels for the tests of the runtime and the emulator.
+// Small kernels for the tests of the runtime and of the PTX executor.
 #include "cuda/elements.cuh"
 
 using namespace lswm;
@@ -23,6 +23,10 @@ extern "C" __global__ void divergent_barrier() {
   if (threadIdx.x < 32) __syncthreads();
 }
 
+extern "C" __global__ void write_block_index(u32* to) {
+  store_global(to + threadIdx.x, blockIdx.x);
+}
+
 extern "C" __global__ void convert(const float* from, bf16* to_bf16, f16* to_f16, float* back) {
   const int index = blockIdx.x * THREADS + threadIdx.x;
   const float value = load_global(from + index);
@@ -31,17 +35,41 @@ extern "C" __global__ void convert(const float* from, bf16* to_bf16, f16* to_f16
   store_global(back + index, to_float(from_float<f16>(value)));
 }
 
-// product[16 × 8] = a[16 × 16] b[16 × 8], by one warp. All three are row-major.
-extern "C" __global__ void multiply(const Vector<u32, 4>* a, const Vector<u32, 4>* b,
-                                    float* product) {
-  const int lane = threadIdx.x;
-  auto* rows = shared_memory<Vector<u32, 4>>();
-  store_shared(rows + lane, load_global(a + lane));
-  store_shared(rows + 32 + lane, load_global(b + lane % 16));
-  __syncwarp();
-  const Vector<u32, 4> left = load_matrices<false>(rows + lane % 16 * 2 + lane / 16);
-  const Vector<u32, 4> right = load_matrices<true>(rows + 32 + lane);
-  float sum[4] = {};
-  mma<bf16>(sum, left, right.at[0], right.at[1]);
-  for (int i = 0; i < 4; ++i) store_global(product + i / 2 * 64 + 2 * lane + i % 2, sum[i]);
+// These two move each lane's registers as they are, so only the instruction gives them a layout.
+using Quad = Vector<u32, 4>;
+
+extern "C" __global__ void multiply(const Quad* a, const Vector<u32, 2>* b, Vector<float, 4>* sums,
+                                    i64 tf32) {
+  const Quad left = a[threadIdx.x];
+  const Vector<u32, 2> right = b[threadIdx.x];
+  float (&sum)[4] = sums[threadIdx.x].at;
+  if (!tf32) return mma<bf16>(sum, left, right.at[0], right.at[1]);
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[0]),
+        "r"(right.at[1]));
 }
+
+extern "C" __global__ void load_fragments(const Quad* rows, Quad* plain, Quad* transposed) {
+  Quad* row = shared_memory<Quad>() + threadIdx.x;
+  *row = rows[threadIdx.x];
+  __syncwarp();
+  plain[threadIdx.x] = load_matrices<false>(row);
+  transposed[threadIdx.x] = load_matrices<true>(row);
+}
+
+#if CLUSTER > 1
+// Each thread sends its index to its twin in the next block. Sound if that expects 4 bytes of each.
+extern "C" __global__ void pass_on(u32* to, i64 expected_bytes) {
+  ByteCounter* counter = shared_memory<ByteCounter>();
+  u32* word = reinterpret_cast<u32*>(counter + 1) + threadIdx.x;
+  const u32 index = blockIdx.x * THREADS + threadIdx.x;
+  if (threadIdx.x == 0) initialise(counter);
+  sync_cluster();
+  send_to_block((blockIdx.x + 1) % CLUSTER, word, index, counter);
+  if (threadIdx.x == 0) expect_bytes(counter, expected_bytes);
+  await_round(counter, 0);
+  to[index] = *word;
+}
+#endif

@@ -10,6 +10,12 @@ ABANDONED = tl.constexpr(2**62)
 PATIENCE = tl.constexpr(2**26)
 
 
+@triton.constexpr_function
+def _releases_only_own_stores():
+    """On AMD's CDNA a barrier does not wait for stores, and a release covers only its wave's."""
+    return str(tl.target_info.current_target().arch).startswith("gfx9")
+
+
 @triton.jit
 def meet(counters, team, PARTS: tl.constexpr, POLLS: tl.constexpr):
     """Returns once every thread of the team can read what any of them has stored.
@@ -18,6 +24,10 @@ def meet(counters, team, PARTS: tl.constexpr, POLLS: tl.constexpr):
     POLLS times in vain raises it to ABANDONED, which opens this barrier and all later ones for
     the whole team: the kernel ends, and the assertion that follows it on the stream fails.
     """
+    if PARTS > 1 and _releases_only_own_stores():
+        tl.inline_asm_elementwise(
+            "s_waitcnt vmcnt(0)", "=v,~{memory}", [], tl.int32, is_pure=False, pack=1
+        )
     # One thread performs the atomics. This puts the other threads' stores before its release.
     tl.debug_barrier()
     if PARTS > 1:

@@ -1,0 +1,1 @@
+"""Executes PTX on the CPU, and stops at what a GPU forbids. See docs/development.md."""
