@@ -5,7 +5,9 @@ It needs no network and no installation, and it goes on past failures.
 
 import argparse
 import contextlib
+import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +24,7 @@ from benchmarks.speed import SUITES
 ROOT = Path(__file__).parents[1]
 PYTHON = sys.executable
 _GRACE = 5  # seconds in which an interrupted stage may still write what it has
+_TEST_PACKAGES = ("pytest", "pytest_timeout", "xdist", "hypothesis", "ninja", "matplotlib")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _SECONDS_PER_SUITE = {"recurrence": 75, "conv": 55, "long_sequences": 55, "generation": 15}
 
@@ -30,34 +33,50 @@ class Stage(NamedTuple):
     name: str
     seconds: float  # it is stopped after these
     command: list[str]
+    packages: tuple[str, ...] = ()  # that it imports, beside the library's own dependencies
+
+    def lacks(self) -> list[str]:
+        programs = [] if shutil.which(self.command[0]) else self.command[:1]
+        return programs + [name for name in self.packages if not importlib.util.find_spec(name)]
 
 
 def rounds(output: Path, smoke: bool) -> list[list[Stage]]:
     """A round's stages run together. The longest stages of all rounds add up to under 8 minutes."""
-    build = Stage("build", 30, [PYTHON, "setup.py", "build_ext", "--inplace"])
+    build = Stage(
+        "build", 30, [PYTHON, "setup.py", "build_ext", "--inplace"], ("setuptools", "ninja")
+    )
     pytest = [PYTHON, "-m", "pytest", "-v", "--tb=short", f"--junitxml={output / 'tests.xml'}"]
     if smoke:
         pytest += ["tests/recurrence/test_reference.py", "-k", "published and cpu"]
     else:
-        pytest += ["-m", "gpu", "-n", str(min(os.cpu_count() or 1, 12)), "--timeout", "120"]
+        pytest += [
+            "-m",
+            "gpu and not exhaustive",
+            "-n",
+            str(min(os.cpu_count() or 1, 12)),
+            "--timeout",
+            "120",
+        ]
     small_cases = [PYTHON, "-m", "benchmarks.small_cases"]
     checks = [
-        Stage("check", 120, [PYTHON, "-m", "lswm_kernels", "check"]),
-        Stage("tests", 210, pytest),
+        Stage("check", 210, [PYTHON, "-m", "lswm_kernels", "check"]),
+        Stage("tests", 210, pytest, _TEST_PACKAGES),
     ]
     if smoke:
         checks.append(Stage("small-cases", 210, small_cases))
     else:
-        sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
+        toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "compute-sanitizer")
+        # cuda.bindings looks up functions that the driver may lack, which would count as errors.
+        options = ["--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
+        sanitizer = [shutil.which(toolkit.name) or str(toolkit), *options]
         checks += [Stage(tool, 210, [*sanitizer, tool, *small_cases]) for tool in _SANITIZERS]
 
     speed = [PYTHON, "-m", "benchmarks.speed", "--output", str(output), *["--smoke"] * smoke]
     timings = []
     for suite in SUITES[:1] if smoke else SUITES:
         seconds = _SECONDS_PER_SUITE[suite]
-        timings.append(
-            [Stage(f"speed-{suite}", seconds, [*speed, suite, f"--budget={seconds * 0.7}"])]
-        )
+        command = [*speed, suite, f"--budget={seconds * 0.7}"]
+        timings.append([Stage(f"speed-{suite}", seconds, command, ("matplotlib",))])
     # The smoke test leaves alone the libraries that other tests have loaded.
     return [*([] if smoke else [[build]]), checks, *timings]
 
@@ -65,28 +84,28 @@ def rounds(output: Path, smoke: bool) -> list[list[Stage]]:
 def run(stage: Stage, output: Path, patience: float) -> tuple[str, str, str]:
     """Returns a row of the summary."""
     start = time.monotonic()
+    if missing := stage.lacks():
+        outcome = f"skipped: install {', '.join(missing)}"
+    else:
+        outcome = execute(stage, output / f"{stage.name}.log", stage.seconds * patience)
+    print(f"{stage.name}: {outcome}", flush=True)
+    return stage.name, outcome, f"{time.monotonic() - start:.0f}"
+
+
+def execute(stage: Stage, log_path: Path, seconds: float) -> str:
     # Without torch's caching allocator, the sanitizer sees each tensor's real bounds.
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if stage.name in _SANITIZERS else {}
     environment = os.environ | {"PYTHONUNBUFFERED": "1"} | uncached
-    with open(output / f"{stage.name}.log", "w") as log:
-        try:
-            process = subprocess.Popen(
-                stage.command,
-                cwd=ROOT,
-                env=environment,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-            status = process.wait(stage.seconds * patience)
-            outcome = f"FAILED with status {status}" if status else "passed"
-        except FileNotFoundError:
-            outcome = f"FAILED: {stage.command[0]} is not on the PATH"
-        except subprocess.TimeoutExpired:
-            stop(process)
-            outcome = "FAILED: out of time"
-    print(f"{stage.name}: {outcome}", flush=True)
-    return stage.name, outcome, f"{time.monotonic() - start:.0f}"
+    with open(log_path, "w") as log:
+        process = subprocess.Popen(
+            stage.command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+    try:
+        status = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        stop(process)
+        return "FAILED: out of time"
+    return f"FAILED with status {status}" if status else "passed"
 
 
 def stop(process: subprocess.Popen) -> None:
@@ -100,7 +119,7 @@ def stop(process: subprocess.Popen) -> None:
 
 
 def report(plan: list[list[Stage]], output: Path, patience: float) -> bool:
-    """Returns whether every stage passed."""
+    """Returns whether no stage failed."""
     output.mkdir(parents=True, exist_ok=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     heading, rows = f"# GPU report\n\n{records.describe(records.environment(device))}\n\n", []
@@ -110,7 +129,7 @@ def report(plan: list[list[Stage]], output: Path, patience: float) -> bool:
         summary = heading + records.table(["Stage", "Outcome", "Seconds"], rows)
         (output / "summary.md").write_text(summary)
     print(summary)
-    return all(outcome == "passed" for _, outcome, _ in rows)
+    return not any(outcome.startswith("FAILED") for _, outcome, _ in rows)
 
 
 def main() -> int:

@@ -111,7 +111,9 @@ def test_the_gpu_report_goes_on_past_failures(tmp_path):
         [Stage("last", 60, ["echo", "reached"])],
     ]
     assert not gpu_report.report(plan, tmp_path, patience=1)
-    assert (tmp_path / "summary.md").read_text().count("FAILED") == 3
+    summary = (tmp_path / "summary.md").read_text()
+    assert summary.count("FAILED") == 2
+    assert "skipped: install no-such-program" in summary
     assert (tmp_path / "last.log").read_text() == "reached\n"
 
 
