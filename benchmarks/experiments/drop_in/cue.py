@@ -129,7 +129,7 @@ def run(settings: Settings, layer: Layer) -> Measurements:
     agent, environments = Agent(layer).to(settings.device), Environments(data_generator())
     optimizer = torch.optim.Adam(agent.parameters(), LR, eps=1e-5)
     state, rewards = None, []
-    for _ in range(settings.budget(100, 1)):
+    for _ in range(settings.budget(250, 1)):
         rollout, after = _play(agent, environments, state, ROLLOUT_STEPS)
         with torch.no_grad():
             _, value_after, _ = agent(*(field[:, None] for field in environments.observe()), after)
