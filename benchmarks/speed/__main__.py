@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import math
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,8 @@ from benchmarks import records
 from benchmarks.speed import SUITES, report
 from lswm_kernels.bench.measure import fair_conditions, measure, our_failure
 from lswm_kernels.bench.tables import timings
+
+_SECONDS_PER_METHOD = {"cpu": 0.5, "cuda": 0.3}
 
 
 def main() -> int:
@@ -32,15 +33,14 @@ def main() -> int:
     if arguments.smoke and arguments.output == records.RESULTS:
         parser.error("--smoke would overwrite the stored results; give --output")
 
-    failed = False
-    for suite in arguments.suites or SUITES:
-        if arguments.redraw:
-            for path in arguments.output.glob(f"speed-{suite}-*.json"):
-                report.write(path)
-        else:
-            with fair_conditions():
-                failed |= run_suite(suite, arguments)
-    return int(failed)
+    suites = () if arguments.redraw else arguments.suites or SUITES
+    try:
+        with fair_conditions():
+            failures = [run_suite(suite, arguments) for suite in suites]
+    finally:  # an interrupted run still reports what it has
+        if not arguments.only:
+            report.write(arguments.output, arguments.device.type)
+    return int(any(failures))
 
 
 def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
@@ -48,9 +48,8 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
     device, deadline = arguments.device, time.monotonic() + arguments.budget
     torch.manual_seed(0)
     record = {"suite": suite, "environment": records.environment(device), "cases": []}
-    hardware = re.sub(r"\W+", "-", record["environment"]["hardware"].lower())
-    path = arguments.output / f"speed-{suite}-{hardware}.json"
-    seconds = 0 if arguments.smoke else 0.3 if device.type == "cuda" else 3
+    path = arguments.output / f"speed-{suite}-{device.type}.json"
+    seconds = 0 if arguments.smoke else _SECONDS_PER_METHOD[device.type]
     cases = importlib.import_module(f"benchmarks.speed.{suite}").cases(device, arguments.smoke)
 
     def store(measured: dict[str, Any]) -> None:
@@ -65,8 +64,6 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
         if time.monotonic() > deadline:
             print(f"{suite}: out of time; any later cases were left out")
             break
-    if not arguments.only:
-        report.write(path)
     return any(map(our_failure, record["cases"]))
 
 

@@ -1,6 +1,7 @@
-"""The recurrence, forward + backward, at the headline shapes and over widths; and a single step."""
+"""The recurrence at the headline shapes and over widths, and a single step."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,51 +10,68 @@ from torch import nn
 from lswm_kernels import LSWM, lswm
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.bench import recurrence as run
-from lswm_kernels.bench.measure import Case, Method
+from lswm_kernels.bench.measure import Case, Headline, Method
 from lswm_kernels.bench.recurrence import Shape
 
 BF16, FP32 = torch.bfloat16, torch.float32
 # dtype, rows, steps, heads, width
-_ON_CPU = [Shape(FP32, 32, 1024, 1, 128), Shape(FP32, 1, 1024, 1, 128)]
-_ON_GPU = [
-    Shape(BF16, 32, 4096, 1, 128),
-    Shape(BF16, 16, 4096, 6, 128),
-    Shape(FP32, 32, 4096, 1, 128),
-    Shape(BF16, 32, 4096, 1, 256),
-]
-_WIDTHS = (1, 16, 64, 256, 512, 1024, 2048, 4096)
+_SHAPES = {
+    "smoke": [Shape(FP32, 2, 8, 1, 16)],
+    "cpu": [
+        Shape(FP32, 32, 1024, 1, 128),
+        Shape(FP32, 1, 1024, 1, 128),
+        Shape(FP32, 1, 512, 1, 512),
+    ],
+    "cuda": [
+        Shape(BF16, 32, 4096, 1, 128),
+        Shape(BF16, 16, 4096, 6, 128),
+        Shape(FP32, 32, 4096, 1, 128),
+        Shape(BF16, 16, 1024, 1, 512),
+        Shape(BF16, 16, 1024, 1, 1024),
+    ],
+}
+# The sweep over widths: rows, steps and the widths.
+_SWEEPS = {
+    "smoke": (2, 8, (1, 16)),
+    "cpu": (32, 64, (1, 16, 64, 256, 1024)),
+    "cuda": (16, 128, (1, 16, 64, 256, 512, 768, 1024, 2048, 4096)),
+}
 
 
 def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
-    on_gpu = device.type == "cuda"
-    shapes = [Shape(FP32, 2, 8, 1, 16)] if smoke else _ON_GPU if on_gpu else _ON_CPU
-    for index, shape in enumerate(shapes):
-        inputs = run.Inputs.random(shape, device)
-        case = run.beside_rivals(inputs, compiled=not smoke and (index == 0 or not on_gpu))
-        case.methods["matmul, same FLOP"] = partial(_matmul, inputs, min(2 * shape.steps, 8192))
-        yield case
+    kind = "smoke" if smoke else device.type
+    for shape in _SHAPES[kind]:
+        for backward in (True, False):
+            yield _headline_case(run.Inputs.random(shape, device, backward))
     yield _single_step(device)
-    for rows in (2,) if smoke else (32,) if on_gpu else (32, 1):
-        for width in _WIDTHS[:2] if smoke else _WIDTHS:
-            yield _at_width(device, rows, 8 if smoke else 128 if on_gpu else 16, width)
+    rows, steps, widths = _SWEEPS[kind]
+    for width in widths:
+        shape = Shape(_SHAPES[kind][0].dtype, rows, steps, 1, width)
+        yield _on_the_curve(run.Inputs.random(shape, device))
+    if kind == "cuda":  # last, so that a slow build costs no other case its time
+        for shape in _SHAPES[kind][:2]:
+            yield _beside_built_rivals(run.Inputs.random(shape, device))
 
 
-def _matmul(inputs: run.Inputs, size: int) -> Method:
-    """The case's 36·d² FLOP per head, row and step, at the rate of one large product."""
-    a, result = (torch.randn(size, size).to(inputs.x) for _ in range(2))
-    flop = 6 * inputs.weight.numel() * inputs.x.shape[:2].numel()
-    return Method(lambda: torch.mm(a, a, out=result), share=2 * size**3 / flop)
+def _headline_case(inputs: run.Inputs) -> Case:
+    dtype, rows, _, heads, width = inputs.shape
+    sizes = f"width {width}" if heads == 1 else f"{heads} heads of {width}"
+    work = "inference" if inputs.dy is None else "training"
+    label = f"lswm {work}, {sizes}, B = {rows}{', bf16' if dtype == BF16 else ''}"
+    rivals = ("nn.LSTM", "nn.GRU", "reference loop", "loop under a CUDA graph")
+    return replace(run.beside_rivals(inputs), headline=Headline(label, "lswm", rivals))
 
 
-def _at_width(device: torch.device, rows: int, steps: int, width: int) -> Case:
-    dtype = BF16 if device.type == "cuda" else FP32
-    inputs = run.Inputs.random(Shape(dtype, rows, steps, 1, width), device)
-    methods = {
-        "lswm": partial(run.ours, inputs),
-        "reference loop": partial(run.reference_loop, inputs, 16),
-    }
-    title = f"B = {rows}, T = {steps}"
-    return Case(f"width {width}, {title}", methods, steps, (f"{title}, against width", width))
+def _on_the_curve(inputs: run.Inputs) -> Case:
+    case, shape = run.beside_rivals(inputs), inputs.shape
+    methods = {name: case.methods[name] for name in ("lswm", "nn.LSTM", "reference loop")}
+    title = f"B = {shape.rows}, T = {shape.steps}, against width"
+    return replace(case, methods=methods, curve=(title, shape.width))
+
+
+def _beside_built_rivals(inputs: run.Inputs) -> Case:
+    methods = {"lswm": partial(run.ours, inputs), **run.rivals_to_build(inputs, compiled=True)}
+    return Case(f"{inputs.shape}, beside built rivals", methods, inputs.shape.steps)
 
 
 def _single_step(device: torch.device) -> Case:

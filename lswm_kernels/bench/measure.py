@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ import torch
 from lswm_kernels.runtime.devices import synchronize
 
 _SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated within one sample
+_LONGEST_WARM_UP = 0.25  # seconds
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 15
 
 
@@ -32,14 +33,27 @@ class Method:
     note: str = ""
 
 
+class Headline(NamedTuple):
+    """A case's bar in the README's plot: one of our methods against the fastest of some others."""
+
+    label: str
+    ours: str
+    rivals: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Case:
+    """Several ways to do one piece of work. The first is ours, and ratios are to it.
+
+    A method's builder that raises ImportError is listed as not installed. Those that are slow to
+    build go last.
+    """
+
     name: str
-    # Ratios are to the first. A builder that raises ImportError is listed as not installed.
-    # Those that are slow to build go last.
     methods: dict[str, Callable[[], Method]]
     steps: int = 1  # times are given per step
     curve: tuple[str, int] | None = None  # (title, x): cases with one title share a log-log plot
+    headline: Headline | None = None
 
 
 @contextmanager
@@ -70,8 +84,9 @@ def measure(
     from one sample each.
     """
     results: dict[str, dict[str, Any]] = {}
-    measured = {"name": case.name, "steps": case.steps, "curve": case.curve, "results": results}
-    ready: dict[str, tuple[Method, int]] = {}
+    measured = {key: getattr(case, key) for key in ("name", "steps", "curve", "headline")}
+    measured["results"] = results
+    ready: dict[str, tuple[Method, float]] = {}
     for name, build in case.methods.items():
         try:
             method = build()
@@ -80,7 +95,7 @@ def measure(
                 method.run()  # compiles, and fills caches
                 results[name]["peak_bytes"], once = _peak_memory_and_time(method.run, device)
                 results[name] |= _summary([once], method, case)
-                ready[name] = (method, int(_SHORTEST_SAMPLE / once) + 1)
+                ready[name] = (method, once)
             else:
                 results[name]["failure"] = f"wrong: its error is above {method.limit:.1e}"
         except ImportError:
@@ -91,8 +106,11 @@ def measure(
 
     samples: dict[str, list[float]] = {name: [] for name in ready}
     for turn in range(_MOST_SAMPLES):
-        for name, (method, repeats) in ready.items():
+        for name, (method, once) in ready.items():
+            repeats = int(_SHORTEST_SAMPLE / once) + 1
             if turn < _FEWEST_SAMPLES or sum(samples[name]) * repeats < seconds:
+                if once < _LONGEST_WARM_UP:
+                    method.run()  # or it would pay for the state in which another left the memory
                 samples[name].append(_seconds(method.run, repeats, device))
     for name, (method, _) in ready.items():
         results[name] |= _summary(samples[name], method, case)

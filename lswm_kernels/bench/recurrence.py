@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,15 @@ from lswm_kernels import LSWM, lswm
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.bench.measure import Case, Method
 from lswm_kernels.recurrence import backends, reference
+from lswm_kernels.runtime import cpu, structs
 
 # Checking a whole long sequence against a float64 loop would take longer than the benchmark.
 _CHECKED_WORK = 2**32  # multiply-adds per matrix
 _MOST_CHECKED_STEPS = 64
 # A baseline is timed over this many steps at most, and its time is scaled to the rest.
-_LOOP_STEPS = {"cpu": 1024, "cuda": 128}
+_LOOP_STEPS = 128
 _RNN_STEPS = 2**14  # cuDNN takes no longer rows
+_PEAK_WORK = 2**31  # multiply-adds
 
 
 class Shape(NamedTuple):
@@ -42,6 +44,7 @@ class Inputs:
 
     @classmethod
     def of(cls, x: Tensor, layer: LSWM, backward: bool = True) -> "Inputs":
+        """What the first cell of `layer` passes to `lswm`."""
         cell, width = layer.cells[0], layer.hidden_size // layer.heads
         weight, bias = cell.weight.detach().view(-1, 6, width, width), cell.bias.detach()
         dy = torch.randn_like(x) if backward else None
@@ -49,11 +52,10 @@ class Inputs:
 
     @classmethod
     def random(cls, shape: Shape, device: torch.device, backward: bool = True) -> "Inputs":
-        features = shape.heads * shape.width
-        x = torch.randn(shape.rows, shape.steps, features, device=device, dtype=shape.dtype)
-        return cls.of(
-            x, LSWM(features, heads=shape.heads, init="published", device=device), backward
-        )
+        dtype, rows, steps, heads, width = shape
+        x = torch.randn(rows, steps, heads * width, device=device, dtype=dtype)
+        layer = LSWM(heads * width, heads=heads, init="published", device=device)
+        return cls.of(x, layer, backward)
 
     @property
     def shape(self) -> Shape:
@@ -71,36 +73,59 @@ class Inputs:
 
     def error(self, function: Callable[..., Tensor]) -> float:
         """The worst of y and the gradients against float64, over the first steps."""
+        short, exact = self._exact_start
+        return worst(short.results(function), exact)
+
+    @cached_property
+    def _exact_start(self) -> tuple["Inputs", list[Tensor]]:
         work = len(self.x) * self.weight.numel() // 6
         short = self.first(max(2, min(_CHECKED_WORK // work, _MOST_CHECKED_STEPS)))
         dy = None if short.dy is None else short.dy.double()
-        exact = Inputs(short.x.double(), short.weight.double(), short.bias.double(), dy)
-        return worst(short.results(function), exact.results(with_options(backend="reference")))
+        wide = Inputs(short.x.double(), short.weight.double(), short.bias.double(), dy)
+        return short, wide.results(with_options(backend="reference"))
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of the matrix products. The backward has two for each one of the forward's."""
+        return self.weight.numel() * self.x.shape[:2].numel() * (1 if self.dy is None else 3)
 
     @property
     def limit(self) -> float:
         return max(1e-4, 4 * torch.finfo(self.x.dtype).eps)
 
 
-def beside_rivals(inputs: Inputs, compiled: bool, backend: str | None = None) -> Case:
-    """`compiled` adds the baselines that torch.compile must build first."""
+Builders = dict[str, Callable[[], Method]]
+
+
+def beside_rivals(inputs: Inputs, backend: str | None = None) -> Case:
+    """With the rivals that are ready at once."""
     shape, device = inputs.shape, inputs.x.device
-    methods: dict[str, Callable[[], Method]] = {"lswm": partial(ours, inputs, backend=backend)}
-    for name in ("cuda", "triton") if inputs.x.is_cuda else ():
-        if backends.load(name).unsupported(device, shape.dtype, shape.width) is None:
-            methods[f"lswm, {name}"] = partial(ours, inputs, backend=name)
-    methods["reference loop"] = loop = partial(reference_loop, inputs, _LOOP_STEPS[device.type])
+    methods: Builders = {"lswm": partial(ours, inputs, backend=backend)}
     if inputs.x.is_cuda:
-        methods["loop under a CUDA graph"] = lambda: under_cuda_graph(loop())
+        for name in backends.FASTEST_FIRST["cuda"]:
+            if backends.load(name).unsupported(device, shape.dtype, shape.width) is None:
+                methods[f"lswm, {name}"] = partial(ours, inputs, backend=name)
+    methods["LSWM, the whole layer"] = partial(whole_layer, inputs, backend)
     methods["nn.LSTM"] = partial(torch_rnn, nn.LSTM, inputs)
     methods["nn.GRU"] = partial(torch_rnn, nn.GRU, inputs)
+    methods["reference loop"] = partial(reference_loop, inputs)
+    if inputs.x.is_cuda:
+        methods["loop under a CUDA graph"] = lambda: under_cuda_graph(reference_loop(inputs))
+    else:
+        methods["FMA peak"] = partial(fma_peak, inputs)
+    return Case(f"{shape}{', forward' if inputs.dy is None else ''}", methods, shape.steps)
+
+
+def rivals_to_build(inputs: Inputs, compiled: bool) -> Builders:
+    """Each may take minutes to build. `compiled` adds those of torch.compile."""
+    methods: Builders = {}
     if compiled:
-        methods["loop, step compiled"] = partial(loop, compiled=True)
-    if compiled and inputs.x.is_cuda:
-        methods["compiled loop under a CUDA graph"] = lambda: under_cuda_graph(loop(compiled=True))
+        methods["loop, step compiled"] = loop = partial(reference_loop, inputs, compiled=True)
+        if inputs.x.is_cuda:
+            methods["compiled loop under a CUDA graph"] = lambda: under_cuda_graph(loop())
     if inputs.x.is_cuda:
         methods["FlashRNN LSTM"] = partial(flashrnn_lstm, inputs)
-    return Case(f"{shape}{', forward' if inputs.dy is None else ''}", methods, shape.steps)
+    return methods
 
 
 def _results(
@@ -128,13 +153,30 @@ def ours(inputs: Inputs, **options: Any) -> Method:
     return Method(lambda: inputs.results(function), inputs.error(function), inputs.limit, note=name)
 
 
-def reference_loop(inputs: Inputs, steps: int, compiled: bool = False) -> Method:
-    """Over the first `steps` steps: its time is in proportion to them."""
-    short = inputs.first(steps)
+def reference_loop(inputs: Inputs, compiled: bool = False) -> Method:
+    short = inputs.first(_LOOP_STEPS)
     function = _compiled_loop() if compiled else with_options(backend="reference")
-    share = short.x.shape[1] / inputs.x.shape[1]
-    note = f"timed over {steps} steps" if share < 1 else ""
-    return Method(lambda: short.results(function), short.error(function), share=share, note=note)
+    share = short.shape.steps / inputs.shape.steps
+    note = f"timed over {_LOOP_STEPS} steps" if share < 1 else ""
+    return Method(lambda: short.results(function), inputs.error(function), share=share, note=note)
+
+
+class FmaPeak(NamedTuple):
+    """LswmFmaPeak in csrc/cpu/bench/fma_peak.cpp."""
+
+    multiply_adds: int
+    element_size: int
+    threads: int
+
+
+def fma_peak(inputs: Inputs) -> Method:
+    """The case's multiply-adds alone, in registers and on all threads: nothing can be faster."""
+    if reason := cpu.unavailable():
+        raise ImportError(reason)
+    element_size = backends.operand_dtype("cpu", inputs.x.dtype).itemsize
+    arguments = structs.pack(FmaPeak(_PEAK_WORK, element_size, torch.get_num_threads()))
+    run = partial(cpu.call, "lswm_fma_peak", arguments, threaded=True)
+    return Method(run, share=_PEAK_WORK / inputs.multiply_adds, note="its ratio is our share of it")
 
 
 def _compiled_loop() -> Callable[..., Tensor]:
@@ -175,6 +217,13 @@ def torch_rnn(kind: type[nn.LSTM | nn.GRU], inputs: Inputs) -> Method:
     rnn = kind(x.shape[2], x.shape[2], device=x.device, dtype=dtype)
     run = partial(_results, lambda: rnn(x)[0], [x, *rnn.parameters()], dy)
     return Method(run, share=len(x) / inputs.shape.steps, note=str(dtype).removeprefix("torch."))
+
+
+def whole_layer(inputs: Inputs, backend: str | None) -> Method:
+    """A default `LSWM`, which adds its own work to the recurrence's."""
+    x = inputs.x.detach().requires_grad_()
+    layer = LSWM(x.shape[2], heads=inputs.shape.heads, backend=backend).to(x)
+    return Method(partial(_results, lambda: layer(x)[0], [x, *layer.parameters()], inputs.dy))
 
 
 def flashrnn_lstm(inputs: Inputs) -> Method:

@@ -51,24 +51,27 @@ def run(arguments: argparse.Namespace) -> int:
     dtype = getattr(torch, _DTYPES.get(name, name))
     environment = tables.environment(device)
 
-    def as_json(measured: dict[str, Any]) -> str:
-        return json.dumps({"environment": environment, "cases": [measured]}, indent=1)
+    latest: dict[str, Any] = {}
+
+    def as_json() -> str:
+        return json.dumps({"environment": environment, "cases": [latest]}, indent=1)
 
     def store(measured: dict[str, Any]) -> None:
+        latest.update(measured)
         if arguments.json not in (None, _STDOUT):
-            arguments.json.write_text(as_json(measured) + "\n")
+            arguments.json.write_text(as_json() + "\n")
 
     torch.manual_seed(0)
-    with fair_conditions():
-        measured = measure(
-            arguments.case(arguments, device, dtype), device, arguments.seconds, store
-        )
-    if arguments.json == _STDOUT:
-        print(as_json(measured))
-    else:
-        print(tables.describe(environment), tables.TIMINGS_LEGEND, "", sep="\n")
-        print(tables.timings([measured], aligned=True), end="")
-    if failure := our_failure(measured):
+    try:
+        with fair_conditions():
+            measure(arguments.case(arguments, device, dtype), device, arguments.seconds, store)
+    finally:  # Ctrl-C during a rival's slow build still prints the other results
+        if latest and arguments.json == _STDOUT:
+            print(as_json())
+        elif latest:
+            print(tables.describe(environment), tables.TIMINGS_LEGEND, "", sep="\n")
+            print(tables.timings([latest], aligned=True), end="")
+    if failure := our_failure(latest):
         raise RuntimeError(failure)
     return 0
 
@@ -81,7 +84,9 @@ def _recurrence(arguments: argparse.Namespace, device: torch.device, dtype: torc
     shape = recurrence.Shape(dtype, *sizes)
     inputs = recurrence.Inputs.random(shape, device, backward=not arguments.forward_only)
     recurrence.chosen_backend(inputs, arguments.backend)  # refuses at once
-    return recurrence.beside_rivals(inputs, arguments.compile, arguments.backend)
+    case = recurrence.beside_rivals(inputs, arguments.backend)
+    case.methods.update(recurrence.rivals_to_build(inputs, arguments.compile))
+    return case
 
 
 def _convolution(arguments: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Case:

@@ -1,7 +1,9 @@
 """The benchmark's machinery. Nothing here asserts a time."""
 
 import importlib
+import re
 import sys
+from functools import partial
 from unittest.mock import Mock, create_autospec
 
 import pytest
@@ -10,12 +12,21 @@ from torch._subclasses import FakeTensorMode
 
 from benchmarks import gpu_report, records
 from benchmarks.gpu_report import Stage
-from benchmarks.speed import SUITES
+from benchmarks.speed import SUITES, headline, report
 from benchmarks.speed.__main__ import main
 from lswm_kernels.bench import recurrence
 from lswm_kernels.bench.measure import Case, Method, fair_conditions, measure
 from lswm_kernels.bench.tables import timings
 from lswm_kernels.runtime import devices
+from tests.c_structs import assert_cpu_structs
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def one_call_a_sample(monkeypatch):
+    monkeypatch.setattr("lswm_kernels.bench.measure._SHORTEST_SAMPLE", 0)
+    monkeypatch.setattr("gc.collect", lambda *_: 0)
 
 
 @pytest.mark.parametrize("suite", SUITES)
@@ -28,8 +39,23 @@ def test_each_suite_runs_and_stores_its_results(suite, tmp_path, monkeypatch):
     results = [result for case in record["cases"] for result in case["results"].values()]
     assert [result for result in results if "failure" in result] == []
     assert 0 < results[0]["error"] < 1e-2 and results[0]["seconds"] > 0
-    assert record["cases"][0]["name"] in path.with_suffix(".md").read_text()
-    assert path.with_suffix(".png").exists()
+    page = (tmp_path / "speed-cpu.md").read_text("utf-8")
+    assert record["cases"][0]["name"] in page
+    assert {plot.name for plot in tmp_path.glob("*.png")} == set(re.findall(r"\((.*png)\)", page))
+
+
+def test_a_headline_is_against_the_fastest_rival_that_ran():
+    times = {"ours": 2.0, "slow": 9.0, "fast": 3.0, "no rival": 1.0}
+    results = {name: {"seconds": time} for name, time in times.items()} | {"broken": {}}
+    cases = [
+        {"headline": ["label", ours, ["slow", "broken", "fast"]], "steps": 1, "results": results}
+        for ours in ("ours", "broken")
+    ]
+    assert headline.bars([{"cases": cases}]) == [("label", "2 s", "fast", 1.5)]
+
+
+def test_the_fma_peak_takes_what_it_is_given():
+    assert_cpu_structs("cpu/bench/fma_peak.cpp", {"LswmFmaPeak": recurrence.FmaPeak})
 
 
 def test_a_wrong_or_broken_method_is_not_timed():
@@ -48,14 +74,14 @@ def test_a_wrong_or_broken_method_is_not_timed():
     assert all(why in timings([case]) for why in ("wrong", "ZeroDivision", "not installed"))
 
 
-def test_a_run_that_is_killed_during_a_slow_build_keeps_its_results(tmp_path, monkeypatch):
-    monkeypatch.setattr(recurrence, "torch_rnn", lambda *_: sys.exit("killed"))
+def test_a_run_that_is_stopped_during_a_slow_build_keeps_its_results(tmp_path, monkeypatch):
+    monkeypatch.setattr(recurrence, "reference_loop", Mock(side_effect=KeyboardInterrupt))
     monkeypatch.setattr(sys, "argv", ["speed", "recurrence", "--smoke", "--output", str(tmp_path)])
-    with pytest.raises(SystemExit, match="killed"):
+    with pytest.raises(KeyboardInterrupt):
         main()
     (case,) = records.load(*tmp_path.glob("*.json"))["cases"]
-    assert all(case["results"][name]["seconds"] > 0 for name in ("lswm", "reference loop"))
-    assert "one sample" in timings([case])
+    assert all(case["results"][name]["seconds"] > 0 for name in ("lswm", "nn.LSTM"))
+    assert "one sample" in (tmp_path / "speed-cpu.md").read_text("utf-8")
 
 
 def test_tf32_is_off_only_while_measuring():
@@ -74,27 +100,50 @@ def test_a_cuda_graph_is_warmed_up_captured_and_measured(monkeypatch):
     cuda.memory_allocated.return_value, cuda.max_memory_allocated.return_value = 100, 164
     cuda.Stream, cuda.CUDAGraph = Mock(), Mock()
     monkeypatch.setattr(torch, "cuda", cuda)
-    monkeypatch.setattr("lswm_kernels.bench.measure._SHORTEST_SAMPLE", 0)
     loop = Method(Mock())
     case = Case("case", {"graph": lambda: recurrence.under_cuda_graph(loop)})
     assert measure(case, torch.device("cuda"), seconds=0)["results"]["graph"]["peak_bytes"] == 64
-    assert (loop.run.call_count, cuda.CUDAGraph().replay.call_count) == (2, 5)
+    assert (loop.run.call_count, cuda.CUDAGraph().replay.call_count) == (2, 8)
 
 
 @pytest.mark.parametrize(("suite", "rival"), [("recurrence", "FlashRNN LSTM"), ("conv", "cuDNN")])
-def test_the_first_gpu_case_is_put_together(suite, rival, monkeypatch):
+def test_the_gpu_cases_are_put_together(suite, rival, monkeypatch):
     h100 = devices.GpuLimits(90, 132, 227 * 1024, 50 * 2**20)
     monkeypatch.setattr(devices, "gpu_limits", lambda device: h100)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=2**36))
-    cases = importlib.import_module(f"benchmarks.speed.{suite}").cases
+    monkeypatch.setattr("benchmarks.speed.recurrence._single_step", lambda _: Case("step", {}))
     with FakeTensorMode():
-        case = next(cases(torch.device("cuda"), smoke=False))
-    assert "bfloat16" in case.name and rival in case.methods
+        module = importlib.import_module(f"benchmarks.speed.{suite}")
+        cases = list(module.cases(torch.device("cuda"), smoke=False))
+    assert "bfloat16" in cases[0].name and any(rival in case.methods for case in cases)
+    assert len({case.name for case in cases}) == len(cases)
 
 
-@pytest.mark.parametrize("path", sorted(records.RESULTS.glob("speed-*.json")), ids=lambda p: p.stem)
-def test_stored_tables_come_from_the_stored_data(path):
-    assert timings(records.load(path)["cases"]) in path.with_suffix(".md").read_text()
+def test_flashrnn_gets_the_shapes_that_its_readme_gives(monkeypatch):
+    def flashrnn(x, weight, bias, function, backend):
+        assert (x.shape, weight.shape, bias.shape) == ((2, 5, 4, 3, 8), (4, 3, 8, 8), (4, 3, 8))
+        return (x @ weight[0, 0] + bias).movedim(2, 0), None
+
+    monkeypatch.setitem(sys.modules, "flashrnn", Mock(flashrnn=flashrnn))
+    inputs = recurrence.Inputs.random(recurrence.Shape(torch.float32, 2, 5, 3, 8), CPU)
+    y, *gradients = recurrence.flashrnn_lstm(inputs).run()
+    assert y.shape == (2, 5, 3, 8) and len(gradients) == 3
+
+
+def test_the_compiled_loop_computes_the_recurrence(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    inputs = recurrence.Inputs.random(recurrence.Shape(torch.float32, 2, 5, 3, 8), CPU)
+    (build,) = recurrence.rivals_to_build(inputs, compiled=True).values()
+    assert 0 < build().error < 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_stored_page_comes_from_the_stored_data(device):
+    if not (suites := report.load(records.RESULTS, device)):
+        pytest.skip("no run is stored")
+    assert report.page(suites, device) == (records.RESULTS / f"speed-{device}.md").read_text(
+        "utf-8"
+    )
 
 
 def test_the_gpu_report_runs_on_a_cpu(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """`lswm-kernels bench`. Nothing here asserts a time."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 
@@ -55,6 +56,12 @@ def test_a_wrong_kernel_fails(monkeypatch, capsys):
     monkeypatch.setattr(recurrence, "lswm", wrong)
     assert main(["bench", "lswm", *SMALL]) == 1
     assert "error: wrong" in capsys.readouterr().err
+
+
+def test_ctrl_c_prints_the_results_so_far(monkeypatch, capsys):
+    monkeypatch.setattr(recurrence, "reference_loop", Mock(side_effect=KeyboardInterrupt))
+    assert main(["bench", "lswm", *SMALL]) == 130
+    assert "nn.LSTM" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

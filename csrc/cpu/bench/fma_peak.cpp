@@ -18,20 +18,19 @@ namespace {
 
 template <class T>
 void multiply_and_add(int64_t count) {
-  // Enough independent sums to hide the latency of each. The volatile hides their values from the
-  // compiler, and makes it compute their total.
-  constexpr int kSums = kVectorRegisters * 3 / 4;
-  volatile T opaque = 0.75;
-  const Vector<T> factor = broadcast<T>(opaque);
+  constexpr int kSums = kVectorRegisters * 3 / 4;  // enough to hide the latency of each
+  // The compiler can neither know what it reads from a volatile, nor skip a write to one.
+  volatile Vector<T> opaque = broadcast<T>(0.75);
+  const Vector<T> factor = opaque;
   Vector<T> sums[kSums];
 #pragma GCC unroll 32
-  for (int i = 0; i < kSums; ++i) sums[i] = broadcast<T>(opaque);
+  for (int i = 0; i < kSums; ++i) sums[i] = opaque;
   for (; count > 0; count -= kSums * kLanes<T>) {
 #pragma GCC unroll 32
     for (int i = 0; i < kSums; ++i) sums[i] = sums[i] * factor + factor;
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < kSums; ++i) opaque = total<T>(sums[i]);
+  for (int i = 0; i < kSums; ++i) opaque = sums[i];
 }
 
 }  // namespace

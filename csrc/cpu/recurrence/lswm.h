@@ -1,5 +1,5 @@
-// The C interface of the CPU kernels. lswm_kernels/recurrence/backends/contract.py gives the shapes
-// and their meaning, and backends/cpu/library.py packs these structs.
+// The C interface of the CPU kernels. lswm_kernels/recurrence/call.py gives the shapes
+// and their meaning, and backends/cpu/arguments.py mirrors these structs.
 #pragma once
 
 #include <cstdint>

@@ -11,12 +11,13 @@ from lswm_kernels.recurrence.backends.cpu.arguments import (
     Sweep,
     sequence,
 )
-from lswm_kernels.recurrence.backends.cpu.plan import plan, rows_that_hide_weight_loads
+from lswm_kernels.recurrence.backends.cpu.plan import plan
 from lswm_kernels.recurrence.call import Backward, Forward, Gradients
 from lswm_kernels.recurrence.state import state_dtype
 from lswm_kernels.runtime import cpu, structs
 
 _SAVED_FIELDS = 8  # `Saved` in csrc/common/cell.h. Each field holds a step's D features.
+_TILE_ROWS = 6  # of a register tile in csrc/cpu/recurrence/products.h
 
 
 def unsupported(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
@@ -40,8 +41,9 @@ def saved_state(saved: Tensor, heads: int, width: int) -> Tensor:
 
 def concurrent_rows(device: torch.device, dtype: torch.dtype, heads: int, width: int) -> int:
     # Above width 128 the threads share each step, and so the loading of its weights.
-    tasks = max(torch.get_num_threads() // heads, 1) if width <= 128 else 1
-    return tasks * rows_that_hide_weight_loads(width)
+    if width > 128:
+        return 2 * _TILE_ROWS
+    return max(torch.get_num_threads() // heads, 1) * _TILE_ROWS
 
 
 def forward(call: Forward) -> Tensor:

@@ -12,7 +12,7 @@ _FEATURES_PER_THREAD = 32  # the widest panel
 
 
 class Plan(NamedTuple):
-    """The first three fields are LswmSweep's in csrc/cpu/lswm.h."""
+    """The first three fields are LswmSweep's in csrc/cpu/recurrence/lswm.h."""
 
     row_groups: int
     split_features: bool
@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     threaded: bool
 
 
-def rows_that_hide_weight_loads(width: int) -> int:
+def _rows_that_hide_weight_loads(width: int) -> int:
     """With fewer rows than this, a step waits for its weights, from L2, L3 or memory."""
     return 2 if width <= 128 else 4 if width <= 768 else 12
 
@@ -29,7 +29,7 @@ def rows_that_hide_weight_loads(width: int) -> int:
 def plan(rows: int, steps: int, heads: int, width: int, threads: int) -> Plan:
     # Packing costs d² once, and reading unpacked weights an extra d for each row and step.
     pack_weights = 4 * rows * steps >= width
-    fewest = rows_that_hide_weight_loads(width)
+    fewest = _rows_that_hide_weight_loads(width)
     if threads == 1 or steps * heads * max(rows, fewest) * width**2 < _WAKING_THREADS:
         return Plan(1, False, pack_weights, threaded=False)
 
