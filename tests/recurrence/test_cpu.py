@@ -73,20 +73,21 @@ def test_the_arguments_are_laid_out_as_in_c():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_tile(build, dtype, packed, monkeypatch):
-    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(1, False, packed, False))
+    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(1, 1, packed, False))
     shapes = [(rows, 35) for rows in (*range(1, 14), 49)]
+    shapes += [(rows, 70) for rows in (4, 5, 13)] + [(49, 161)]
     for rows, width in [*shapes, *itertools.product((1, 2, 3), (1, 64, 161))]:
         random_problem(rows, 2, width, dtype=dtype).check(CPU)
 
 
-@pytest.mark.parametrize("split_features", [False, True])
+@pytest.mark.parametrize("crew_size", [1, 2])
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("groups", [1, 3])
-def test_every_way_of_sharing(monkeypatch, groups, split_features, packed):
+def test_every_way_of_sharing(monkeypatch, groups, crew_size, packed):
     problem = random_problem(7, 70, 70, heads=3, dtype=torch.float64, scale=1.0).but(
         lengths=torch.tensor([70, 3, 0, 70, 69, 40, 2]), resets=torch.rand(7, 70) < 0.05
     )
-    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(groups, split_features, packed, True))
+    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(groups, crew_size, packed, True))
     with two_threads():
         results, again = problem.solve(CPU), problem.solve(CPU)
     exact = problem.exact()
@@ -94,28 +95,40 @@ def test_every_way_of_sharing(monkeypatch, groups, split_features, packed):
     assert_same_bits(again, results)
 
 
+def test_a_crew_gives_the_bits_of_one_thread_however_many_helpers_come(monkeypatch):
+    """With a crew of 3 or 9 on two threads, the leader must take back the other pieces."""
+    problem = random_problem(2, 150, 200, scale=1.0).but(resets=torch.rand(2, 150) < 0.05)
+    results = []
+    for crew_size in (1, 2, 3, 9):
+        monkeypatch.setattr(backend, "plan", lambda *_, n=crew_size: Plan(1, n, True, True))
+        with two_threads():
+            results.append(problem.solve(CPU))
+        assert_same_bits(results[-1], results[0])
+
+
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [  # rows, steps, heads, width, threads
-        ((32, 1024, 1, 128, 2), Plan(2, False, True, True)),
-        ((32, 1024, 3, 128, 2), Plan(2, False, True, True)),
-        ((32, 1024, 8, 128, 8), Plan(1, False, True, True)),
-        ((1, 1024, 1, 128, 8), Plan(1, False, True, True)),
-        ((1, 1024, 1, 512, 8), Plan(1, True, True, True)),
-        ((32, 16, 1, 4096, 2), Plan(1, True, False, True)),
-        ((1, 1, 1, 128, 8), Plan(1, False, False, False)),
+        ((32, 1024, 1, 128, 2), Plan(2, 1, True, True)),
+        ((32, 1024, 3, 128, 2), Plan(2, 1, True, True)),
+        ((32, 1024, 8, 128, 8), Plan(1, 1, True, True)),
+        ((1, 1024, 1, 128, 8), Plan(1, 2, True, True)),
+        ((1, 1024, 1, 64, 8), Plan(1, 1, True, True)),
+        ((1, 1024, 1, 512, 8), Plan(1, 8, True, True)),
+        ((32, 16, 1, 4096, 2), Plan(1, 2, False, True)),
+        ((1, 1, 1, 128, 8), Plan(1, 1, False, False)),
     ],
 )
 def test_plan(shape, expected):
     assert plan(*shape) == expected
 
 
-@pytest.mark.parametrize("split_features", [False, True])
-def test_denormals_are_flushed_only_inside(monkeypatch, split_features):
+@pytest.mark.parametrize("crew_size", [1, 2])
+def test_denormals_are_flushed_only_inside(monkeypatch, crew_size):
     """A new host thread makes torch start its workers inside the kernel, to inherit its flags."""
     problem = random_problem(4, 900, 32, scale=1.0).but(dy=None)
     problem.bias[0] = 3
-    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(2, split_features, True, True))
+    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(2, crew_size, True, True))
 
     @two_threads()
     def run():
@@ -128,10 +141,10 @@ def test_denormals_are_flushed_only_inside(monkeypatch, split_features):
     assert denormals.all()
 
 
-@pytest.mark.parametrize("split_features", [False, True])
-def test_more_heads_than_one_wave_holds(monkeypatch, split_features):
+@pytest.mark.parametrize("crew_size", [1, 2])
+def test_more_heads_than_one_wave_holds(monkeypatch, crew_size):
     problem = random_problem(3, 4, 2, heads=515, dtype=torch.float64, scale=1.0)
-    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(2, split_features, True, True))
+    monkeypatch.setattr(backend, "plan", lambda *shape: Plan(2, crew_size, True, True))
     problem.check(CPU)
 
 
@@ -153,7 +166,7 @@ print(peak_kib(50_000) - before)
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize(
     "sharing",
-    [Plan(1, False, True, False), Plan(2, False, True, True), Plan(1, True, True, True)],
+    [Plan(1, 1, True, False), Plan(2, 1, True, True), Plan(1, 2, True, True)],
     ids=["one_thread", "rows", "features"],
 )
 def test_ctrl_c_ends_a_call_that_would_take_days(monkeypatch, direction, sharing):

@@ -17,7 +17,7 @@ struct ParameterSums {
 };
 
 template <class T>
-class BackwardBlock {
+class alignas(kCacheLine) BackwardBlock {
  public:
   BackwardBlock(const LswmBackward& call, const Matrices<T>& packed, const ParameterSums<T>& sums,
                 int64_t task, const Block& block)
@@ -37,36 +37,13 @@ class BackwardBlock {
         operands_(kMatrices - 1, tape_rows_, width_),
         products_(kMatrices, block.rows.size(), width_) {}
 
-  // Each `share` ends in a barrier: the next phase's products read every feature of the gradients
-  // on the tape. A step's last phase also begins the step before it, on fresh rows of the tape.
-  void run(Threads threads) {
-    const int64_t all_panels = panel_count<T>(width_);
+  void run(Crew& crew) {
     carried_.load(call_.dfinal_state);
-    bool tape_is_fresh = true;
-    for (int64_t t = call_.sweep.steps - 1, recorded = 0; t >= 0; --t) {
-      threads.report_work(block_.multiply_adds_per_step());
-      if (!call_.sweep.split_features && t > 1) look_ahead(t - 1, block_.live_rows(t));
-      const Step step = step_at(t, recorded);
-      if (tape_is_fresh) {
-        threads.share(all_panels, [&](Range panels) { through_hidden(step, features(panels)); });
-      }
-      recorded += step.live_rows;
-      const bool tape_ends = t == 0 || recorded + block_.rows.size() > tape_rows_;
-      threads.share(all_panels, [&](Range panels) {
-        apply_transposed(kWo, step, panels);
-        through_cell(step, features(panels));
-      });
-      threads.share(all_panels, [&](Range panels) {
-        for_each_cell_product(t, step.live_rows, panels,
-                              [&](int m, Range some) { apply_transposed(m, step, some); });
-        through_operands(step, features(panels));
-        if (!tape_ends) through_hidden(step_at(t - 1, recorded), features(panels));
-      });
-      if (tape_ends && call_.dweight) {
-        threads.share(all_panels, [&](Range panels) { add_tape(recorded, panels); });
-      }
-      if (tape_ends) recorded = 0;
-      tape_is_fresh = tape_ends;
+    for (int64_t t = call_.sweep.steps - 1; t >= 0;) {
+      const Step last = fill_tape(crew, t);
+      if (call_.dweight)
+        crew.share(all_panels(), [=](Range panels) { add_tape(last.tape_end(), panels); });
+      t = last.t - 1;
     }
     carried_.store(call_.dstate);
   }
@@ -76,11 +53,42 @@ class BackwardBlock {
 
   struct Step {
     int64_t t, live_rows, tape_row;  // row r records at tape_row + r
+
+    int64_t tape_end() const { return tape_row + live_rows; }
   };
 
-  Range features(Range panels) const { return features_of<T>(panels, width_); }
-
   Step step_at(int64_t t, int64_t tape_row) const { return {t, block_.live_rows(t), tape_row}; }
+  Step step_before(Step step) const { return step_at(step.t - 1, step.tape_end()); }
+  bool ends_tape(Step step) const {
+    return step.t == 0 || step.tape_end() + block_.rows.size() > tape_rows_;
+  }
+
+  // Goes back from step t until the tape is full, and returns the last step taken.
+  //
+  // Each `share` ends in a barrier, because the next phase's products read every feature of the
+  // gradients on the tape. A step's last phase also begins the step before it, on unused rows.
+  Step fill_tape(Crew& crew, int64_t t) {
+    Step step = step_at(t, 0);
+    crew.share(all_panels(), [=](Range panels) { through_hidden(step, features(panels)); });
+    for (;; step = step_before(step)) {
+      crew.report_work(block_.multiply_adds_per_step());
+      if (crew.is_alone() && step.t > 1) look_ahead(step.t - 1, step.live_rows);
+      crew.share(all_panels(), [=](Range panels) {
+        apply_transposed(kWo, step, panels);
+        through_cell(step, features(panels));
+      });
+      crew.share(all_panels(), [=](Range panels) {
+        for_each_cell_product(step.t, step.live_rows, panels,
+                              [&](int m, Range some) { apply_transposed(m, step, some); });
+        through_operands(step, features(panels));
+        if (!ends_tape(step)) through_hidden(step_before(step), features(panels));
+      });
+      if (ends_tape(step)) return step;
+    }
+  }
+
+  int64_t all_panels() const { return panel_count<T>(width_); }
+  Range features(Range panels) const { return features_of<T>(panels, width_); }
 
   Panels<T> operand(int matrix) const { return operands_[operand_of(matrix)]; }
 
@@ -211,7 +219,7 @@ class BackwardBlock {
   const BlockState<T> carried_;
   const Matrices<T> gradients_, operands_;  // the tape
   const Matrices<T> products_;              // of each transposed weight with its gradients
-  Prefetcher<T> prefetcher_;                // stays empty where threads share the block
+  Prefetcher<T> prefetcher_;                // stays empty where a crew shares the block
 };
 
 template <class T>
@@ -245,8 +253,8 @@ void backward(const LswmBackward& call, Range heads, Threads threads) {
 
   const int64_t summed = call.dweight ? heads.size() * sweep.row_groups * kMatrices : 0;
   const ParameterSums<T> sums{{summed, sweep.width}, {summed, 1, sweep.width}};
-  for_each_block(sweep, heads, threads, [&](int64_t task, const Block& block, Threads by_feature) {
-    BackwardBlock<T>(call, packed, sums, task, block).run(by_feature);
+  for_each_block(sweep, heads, threads, [&](int64_t task, const Block& block, Crew& crew) {
+    BackwardBlock<T>(call, packed, sums, task, block).run(crew);
   });
   if (call.dweight) store_parameter_gradients(call, sums, heads, threads);
 }

@@ -8,7 +8,7 @@ namespace lswm {
 namespace {
 
 template <class T>
-class ForwardBlock {
+class alignas(kCacheLine) ForwardBlock {
  public:
   ForwardBlock(const LswmForward& call, const Matrices<T>& packed, const Block& block)
       : call_(call),
@@ -26,21 +26,21 @@ class ForwardBlock {
 
   // Each `share` ends in a barrier, because the next phase's products read every feature. A phase
   // writes nothing that its own products read.
-  void run(Threads threads) {
+  void run(Crew& crew) {
     const int64_t all_panels = panel_count<T>(width_), steps = call_.sweep.steps;
     state_.load(call_.sweep.state);
     if (steps > 0) mix_input(0, {0, width_});
     for (int64_t t = 0; t < steps; ++t) {
-      threads.report_work(block_.multiply_adds_per_step());
+      crew.report_work(block_.multiply_adds_per_step());
       const int64_t live = block_.live_rows(t);
-      if (!call_.sweep.split_features && t + 1 < steps) look_ahead(t + 1, live);
-      threads.share(all_panels, [&](Range panels) {
+      if (crew.is_alone() && t + 1 < steps) look_ahead(t + 1, live);
+      crew.share(all_panels, [=](Range panels) {
         for_each_cell_product(t, live, panels, [&](int m, Range some) {
           apply(m, operands_[operand_of(m)], live, some);
         });
         update_cell(t, features(panels));
       });
-      threads.share(all_panels, [&](Range panels) {
+      crew.share(all_panels, [=](Range panels) {
         apply(kWo, state_.c(), live, panels);
         update_hidden(t, features(panels));
         if (t + 1 < steps) mix_input(t + 1, features(panels));
@@ -163,7 +163,7 @@ class ForwardBlock {
   const BlockState<T> state_;
   const Matrices<T> operands_;  // u, u·ss(q'), u·ss(k'), u·ss(v')
   const Matrices<T> products_;  // of each weight with its operand
-  Prefetcher<T> prefetcher_;    // stays empty where threads share the block
+  Prefetcher<T> prefetcher_;    // stays empty where a crew shares the block
 };
 
 template <class T>
@@ -176,8 +176,8 @@ void forward(const LswmForward& call, Range heads, Threads threads) {
           pack_transposed(weight_matrix<T>(sweep, matrix), sweep.width, features, packed[own]);
         });
   }
-  for_each_block(sweep, heads, threads, [&](int64_t, const Block& block, Threads by_feature) {
-    ForwardBlock<T>(call, packed, block).run(by_feature);
+  for_each_block(sweep, heads, threads, [&](int64_t, const Block& block, Crew& crew) {
+    ForwardBlock<T>(call, packed, block).run(crew);
   });
 }
 

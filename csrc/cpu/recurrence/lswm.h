@@ -18,9 +18,9 @@ struct LswmSweep {
   int64_t rows, steps, heads, width;
   int64_t element_size;  // 4 or 8
 
-  int64_t row_groups;      // each head's rows are cut into this many tasks
-  int64_t split_features;  // the threads share each step, instead of taking a task each
-  int64_t pack_weights;    // forward only; the backward always packs
+  int64_t row_groups;    // each head's rows are cut into this many tasks
+  int64_t crew_size;     // above 1, so many threads share each step, instead of taking a task each
+  int64_t pack_weights;  // forward only; the backward always packs
 
   const void *weight, *state;
   LswmSequence control, saved;

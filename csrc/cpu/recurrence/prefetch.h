@@ -38,6 +38,7 @@ class Prefetcher {
   void spread_over(int64_t tiles) { per_tile_ = tiles ? ceil_div(rows_.size(), tiles) : 0; }
 
   RowsAhead<T> next_share() {
+    if (rows_.empty()) return {};  // writes nothing, so that a crew may share an empty one
     const size_t first = next_;
     next_ = std::min(first + per_tile_, rows_.size());
     return {rows_.data() + first, rows_.data() + next_};

@@ -2,7 +2,7 @@
 //
 // A task is one head and a group of rows. It takes them in blocks, each through all of time, so
 // tasks never wait for each other. Wide layers with few rows run their tasks one after another
-// instead, and the threads share the features of each phase of a step.
+// instead, and a crew of threads shares the features of each phase of a step.
 //
 // Heads are taken in waves. Packed weights are padded to whole panels, which makes those of a
 // narrow head hundreds of times larger, so only one wave's exist at a time.
@@ -10,6 +10,7 @@
 
 #include "../simd.h"
 #include "../threads.h"
+#include "crew.h"
 #include "lswm.h"
 #include "products.h"
 
@@ -57,7 +58,7 @@ class Sequence {
 };
 
 // One head's share of some consecutive rows.
-struct Block {
+struct alignas(kCacheLine) Block {
   const LswmSweep& sweep;
   int64_t head, head_in_wave;
   Range rows;
@@ -140,20 +141,21 @@ class BlockState {
   Matrices<T> fields_;
 };
 
-// Calls body(task, block, the threads that share the block's phases) for every block of a wave.
+// Calls body(task, block, the crew that runs it) for every block of a wave.
 template <class Body>
 void for_each_block(const LswmSweep& sweep, Range heads, Threads threads, Body body) {
-  const Threads by_task = sweep.split_features ? threads.alone() : threads;
-  const Threads by_feature = sweep.split_features ? threads : threads.alone();
+  const Threads by_task = sweep.crew_size > 1 ? threads.alone() : threads;
   by_task.share_long(heads.size() * sweep.row_groups, [&](Range tasks) {
-    for (int64_t task = tasks.begin; task < tasks.end; ++task) {
-      const int64_t head = task / sweep.row_groups;
-      const Range rows = Range{0, sweep.rows}.piece(task % sweep.row_groups, sweep.row_groups);
-      const int64_t blocks = ceil_div(rows.size(), blocking(sweep).block_rows);
-      for (int64_t b = 0; b < blocks; ++b) {
-        body(task, Block{sweep, heads.begin + head, head, rows.piece(b, blocks)}, by_feature);
+    Crew::run(threads, sweep.crew_size, [&](Crew& crew) {
+      for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+        const int64_t head = task / sweep.row_groups;
+        const Range rows = Range{0, sweep.rows}.piece(task % sweep.row_groups, sweep.row_groups);
+        const int64_t blocks = ceil_div(rows.size(), blocking(sweep).block_rows);
+        for (int64_t b = 0; b < blocks; ++b) {
+          body(task, Block{sweep, heads.begin + head, head, rows.piece(b, blocks)}, crew);
+        }
       }
-    }
+    });
   });
 }
 

@@ -28,7 +28,7 @@ class Sweep(NamedTuple):
     width: int
     element_size: int
     row_groups: int
-    split_features: bool
+    crew_size: int
     pack_weights: bool
     weight: Tensor
     state: Tensor

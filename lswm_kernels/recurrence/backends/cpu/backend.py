@@ -75,12 +75,12 @@ def backward(call: Backward) -> Gradients:
 def _sweep(call: Forward | Backward) -> tuple[Sweep, bool]:
     """What both directions pass, and whether to run on several threads."""
     sizes = call.sizes
-    row_groups, split_features, pack_weights, threaded = plan(*sizes, torch.get_num_threads())
+    row_groups, crew_size, pack_weights, threaded = plan(*sizes, torch.get_num_threads())
     sweep = Sweep(
         *sizes,
         call.weight.itemsize,
         row_groups,
-        split_features,
+        crew_size,
         pack_weights,
         call.weight,
         call.state,

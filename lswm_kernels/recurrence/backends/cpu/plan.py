@@ -5,17 +5,18 @@ from typing import NamedTuple
 
 from lswm_kernels.runtime.counts import ceil_div
 
-# Costs are in multiply-adds per matrix: one row of width d costs d² a step.
-_BARRIERS = 3 * 128**2  # sharing one step among threads
+# Costs are in multiply-adds per matrix: one row of width d costs d² a step. Those of a crew, whose
+# threads pass each step's values between their caches, were measured on an Ice Lake Xeon.
+_CREW_PER_STEP, _CREW_PER_ROW = 8192, 5120
 _WAKING_THREADS = 8 * 128**2
-_FEATURES_PER_THREAD = 32  # the widest panel
+_FEATURES_PER_THREAD = 64  # the widest register tile
 
 
 class Plan(NamedTuple):
     """The first three fields are LswmSweep's in csrc/cpu/recurrence/lswm.h."""
 
     row_groups: int
-    split_features: bool
+    crew_size: int
     pack_weights: bool
     threaded: bool
 
@@ -29,17 +30,20 @@ def _rows_that_hide_weight_loads(width: int) -> int:
 def plan(rows: int, steps: int, heads: int, width: int, threads: int) -> Plan:
     # Packing costs d² once, and reading unpacked weights an extra d for each row and step.
     pack_weights = 4 * rows * steps >= width
-    fewest = _rows_that_hide_weight_loads(width)
-    if threads == 1 or steps * heads * max(rows, fewest) * width**2 < _WAKING_THREADS:
-        return Plan(1, False, pack_weights, threaded=False)
 
-    def cost_by_rows(groups: int) -> int:
-        return ceil_div(heads * groups, threads) * max(ceil_div(rows, groups), fewest) * width**2
+    def step_cost(rows: int) -> int:
+        return max(rows, _rows_that_hide_weight_loads(width)) * width**2
 
-    groups = min(range(1, min(rows, threads) + 1), key=cost_by_rows)
-    sharers = min(threads, ceil_div(width, _FEATURES_PER_THREAD))
-    cost_by_features = heads * (max(rows, fewest) * width**2 // sharers + _BARRIERS)
-    # Each group has its own copy of the weight's gradient, so a near tie goes to the features.
-    if cost_by_features < cost_by_rows(groups) * (1.1 if width >= 512 and groups > 1 else 1):
-        return Plan(1, True, pack_weights, threaded=True)
-    return Plan(groups, False, pack_weights, threaded=True)
+    if threads == 1 or steps * heads * step_cost(rows) < _WAKING_THREADS:
+        return Plan(1, 1, pack_weights, threaded=False)
+
+    def cost_in_groups(groups: int) -> int:
+        return ceil_div(heads * groups, threads) * step_cost(ceil_div(rows, groups))
+
+    groups = min(range(1, min(rows, threads) + 1), key=cost_in_groups)
+    crew_size = min(threads, ceil_div(width, _FEATURES_PER_THREAD))
+    cost_in_crew = heads * (step_cost(rows) // crew_size + _CREW_PER_STEP + rows * _CREW_PER_ROW)
+    # Each group has its own copy of the weight's gradient, so a near tie goes to the crew.
+    if cost_in_crew < cost_in_groups(groups) * (1.1 if width >= 512 and groups > 1 else 1):
+        return Plan(1, crew_size, pack_weights, threaded=True)
+    return Plan(groups, 1, pack_weights, threaded=True)
