@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--scale", type=rate, default=1.0, metavar="X", help="train X times as long")
     add("--seeds", type=count, metavar="N", help="(default: the experiment's own number)")
-    add("--only", nargs="+", default=(), metavar="VARIANT", help="(default: all variants)")
+    add("--only", nargs="+", default=(), metavar="VARIANT", help="redo these, and keep the others")
     add("--text", type=Path, metavar="FILE", help="any file (default: Python's reference manual)")
     add("--output", type=Path, metavar="DIR", help="(default: benchmarks/results, or build/smoke)")
     add("--resume", action="store_true", help="keep the stored runs and add the missing ones")

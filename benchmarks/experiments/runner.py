@@ -26,7 +26,7 @@ def run(
     only: Sequence[str] = (),
     resume: bool = False,
 ) -> None:
-    """Stores `output`/`name`.json anew after each run."""
+    """Stores `output`/`name`.json after each run. `only` leaves the other variants as stored."""
     experiment, path = _experiment(name), output / f"{name}.json"
     variants = experiment.variants(settings)
     if unknown := set(only) - set(variants):
@@ -39,15 +39,20 @@ def run(
             "text": settings.text and settings.text.name,
         },
         "runs": {variant: [] for variant in variants},
+        "other_environments": {},  # of the variants whose runs were kept from another one
     }
-    if resume and path.exists():
-        record["runs"] |= _resumable(path, record)
+    if path.exists() and (resume or only):
+        kept = [variant for variant in variants if resume or variant not in only]
+        _keep_stored_runs(record, path, kept)
     pending = [
         (variant, seed)
         for seed in range(seeds or settings.size(experiment.SEEDS, 1))
         for variant in only or variants
         if seed >= len(record["runs"][variant])
     ]
+    for variant, _ in pending:
+        if variant in record["other_environments"]:
+            raise CannotRun(f"{variant!r} ran on other hardware or versions; redo it with --only")
     for variant, seed in (progress := tqdm(pending, unit="run")):
         progress.set_description(f"{variant}, seed {seed}")
         torch.manual_seed(seed)
@@ -74,13 +79,17 @@ def _experiment(name: str) -> ModuleType:
     return importlib.import_module(f"benchmarks.experiments.{name.replace('-', '_')}")
 
 
-def _resumable(path: Path, record: dict[str, Any]) -> Runs:
+def _keep_stored_runs(record: dict[str, Any], path: Path, variants: list[str]) -> None:
     stored = records.load(path)
-    then, now = ({**r["settings"], **r["environment"], "date": None} for r in (stored, record))
-    if changed := [key for key in now if then.get(key) != now[key]]:
-        key = changed[0]
-        raise CannotRun(f"cannot resume {path}: its {key} is {then.get(key)}, not {now[key]}")
-    return stored["runs"]
+    for key, now in record["settings"].items():
+        if (then := stored["settings"][key]) != now:
+            raise CannotRun(f"cannot add to {path}: its {key} is {then}, not {now}")
+    for variant in variants:
+        if runs := stored["runs"].get(variant):
+            record["runs"][variant] = runs
+            environment = stored.get("other_environments", {}).get(variant, stored["environment"])
+            if environment | {"date": None} != record["environment"] | {"date": None}:
+                record["other_environments"][variant] = environment
 
 
 def _rounded(value: Any) -> Any:

@@ -55,13 +55,20 @@ def timings(cases: list[dict[str, Any]], aligned: bool = False) -> str:
                 continue
             time = duration(result["seconds"]) + (" a step" if case["steps"] > 1 else "")
             ratio = ratio_to_first(case, result)
-            peak = result["peak_bytes"] if result["share"] == 1 else None
-            memory = "" if peak is None else f"{peak / 2**20:,.0f} MiB"
             spread = f"{result['spread']:.0%}" if result["samples"] > 1 else "one sample"
-            cells = [time, spread, f"{ratio:.2f}" if ratio else "", memory]
+            cells = [time, spread, f"{ratio:.2f}" if ratio else "", _memory(result)]
             rows.append([label, name, *cells, error, result["note"]])
     header = ["Case", "Method", "Time", "Spread", "Ratio", "Peak memory", "Error", "Note"]
     return table(header, rows, aligned)
+
+
+def _memory(result: dict[str, Any]) -> str:
+    if result["peak_bytes"] is None:
+        return ""
+    mebibytes, share = round(result["peak_bytes"] / 2**20), result["share"]
+    if share == 1:
+        return f"{mebibytes:,} MiB"
+    return f"{mebibytes:,} MiB for {share:.0%} of it" if mebibytes else ""
 
 
 def duration(seconds: float) -> str:

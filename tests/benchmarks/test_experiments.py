@@ -91,6 +91,16 @@ def test_mistakes_are_named(options, message, smoke, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_redoing_one_variant_keeps_the_others_and_where_they_ran(smoke, tmp_path, monkeypatch):
+    kept, redone = "LSTM, width 32", "LSWM, width 32"
+    before, here = smoke("width", "--only", kept, redone), records.environment(torch.device("cpu"))
+    monkeypatch.setattr(records, "environment", lambda device: here | {"hardware": "another"})
+    assert smoke("width", "--only", redone)[kept] == before[kept]
+    assert records.load(tmp_path / "width.json")["other_environments"] == {kept: here}
+    with pytest.raises(SystemExit):
+        smoke("width", "--only", kept, "--resume", "--seeds", "2")
+
+
 def test_resuming_under_other_settings_is_refused(smoke, capsys):
     smoke("width", "--only", "LSWM, width 32")
     with pytest.raises(SystemExit):
