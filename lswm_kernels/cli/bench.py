@@ -34,15 +34,34 @@ def _add_shared_arguments(
     parser: argparse.ArgumentParser, batch_size: int, length: int, width: int
 ) -> None:
     add = parser.add_argument
-    for flag, size in (("--batch-size", batch_size), ("--length", length), ("--width", width)):
-        add(flag, type=options.count, default=size, metavar="N", help=f"(default: {size})")
+    for flag, size, meaning in [
+        ("--batch-size", batch_size, "rows"),
+        ("--length", length, "positions in a row"),
+        ("--width", width, "features at a position, over all heads"),
+    ]:
+        add(
+            flag, type=options.count, default=size, metavar="N", help=f"{meaning} (default: {size})"
+        )
     add("--dtype", choices=[*_DTYPES, *_DTYPES.values()], help="(default: bf16 on a GPU, or fp32)")
     add("--forward-only", action="store_true", help="(default: forward and backward)")
-    add("--compile", action="store_true", help="add the baselines that torch.compile builds")
-    add("--seconds", type=options.rate, default=1, metavar="X", help="for each method (default: 1)")
+    add("--compile", action="store_true", help="add the rivals that torch.compile must build")
+    add(
+        "--seconds",
+        type=options.rate,
+        default=1,
+        metavar="X",
+        help="how long each method is timed for (default: 1)",
+    )
     options.add_device(parser)
     add("--backend", help="(default: the fastest)")
-    add("--json", type=Path, nargs="?", const=_STDOUT, metavar="FILE", help="(default: print it)")
+    add(
+        "--json",
+        type=Path,
+        nargs="?",
+        const=_STDOUT,
+        metavar="FILE",
+        help="store the results as JSON; with no FILE, print that in place of the table",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

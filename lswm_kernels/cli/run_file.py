@@ -1,4 +1,11 @@
-"""The file that `train --save` writes. docs/command-line.md gives its format."""
+"""The file that `train --save` writes. `torch.load(FILE, weights_only=True)` gives a dictionary:
+
+format, version: "lswm-kernels train", 1
+recipe, step: the options, and the number of steps taken
+text, text_sha256: the text's path (None for Python's manual), and the hash of its content
+model, average: the state_dicts of the latest weights and of their running average
+moments: AdamW's state, by parameter name
+"""
 
 import dataclasses
 import os

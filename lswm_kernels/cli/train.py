@@ -28,10 +28,16 @@ _TIMED_BYTES = 256  # the reference needs far more memory than the kernels
 _STEPS_BETWEEN_READS = 10  # reading a value waits for a GPU
 _BYTES_PER_PARAMETER = 20  # itself, its gradient, its average and Adam's two moments
 _FIXED_IN_A_STORED_RUN = ("model", "width", "layers", "context", "seed")
+_EPILOG = """The text's last tenth is for validation. The learning rate rises for 20 steps, and
+after 500 falls as one over the step's square root. The model that is evaluated and sampled is a
+running average of the weights. A resumed run takes its options from the file, and only reads it.
+You may change --steps, --lr, --batch-size, --bf16, --device and --backend, and give --text again if
+the text has moved."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """A recipe's options default to None, so that a stored run can fill in those not given."""
+    parser.epilog = _EPILOG
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="any file (default: Python's reference manual)")
     add("--model", choices=MODELS, help=f"(default: {Recipe.model})")
