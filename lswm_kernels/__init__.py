@@ -1,6 +1,7 @@
 """Fused kernels for long sequences: the LSWM recurrence and an FFT long convolution."""
 
 from lswm_kernels.conv.functional import fft_conv
+from lswm_kernels.conv.generation import ConvStream
 from lswm_kernels.conv.layers import ConvCache, H3Conv, LongConv, parameter_groups
 from lswm_kernels.recurrence.encoder import LSWMEncoder
 from lswm_kernels.recurrence.functional import lswm
@@ -11,6 +12,7 @@ from lswm_kernels.recurrence.state import LSWMState
 __all__ = [
     "LSWM",
     "ConvCache",
+    "ConvStream",
     "H3Conv",
     "LSWMEncoder",
     "LSWMState",

@@ -17,3 +17,8 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     if x.dtype == torch.float64 or kind == "meta" or not torch.is_autocast_enabled(kind):
         return None
     return torch.get_autocast_dtype(kind)
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    # Autocast refuses the meta device, even to be turned off.
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)

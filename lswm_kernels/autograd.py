@@ -7,7 +7,7 @@ call goes through the op, where compilers, exporters and transforms can see it.
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -87,6 +87,11 @@ def final_derivative(operator: str, op: Any) -> Callable[..., Any]:
         )
 
     return differentiable(operator, op, setup_context, backward)
+
+
+def is_plain_backward(arguments: Iterable[object]) -> bool:
+    """Whether nothing will differentiate or watch a backward pass, so that it can skip its op."""
+    return not torch.is_grad_enabled() and not needs_dispatcher(arguments)
 
 
 def refuse_tangents(operator: str) -> None:

@@ -16,6 +16,11 @@ def unit_stride(tensor: MaybeTensor) -> MaybeTensor:
     return distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape)
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In the dtype that arithmetic uses: fp32, unless it is fp64."""
+    return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
+
+
 @torch.no_grad()
 def assign(parameter: Any, values: Tensor) -> None:
     """Copies whole `values` into a parameter that FSDP2 may have sharded."""

@@ -53,7 +53,7 @@ def shard(model, mesh):
 
 
 def gather(model):
-    return {name: value.full_tensor() for name, value in model.state_dict().items()}
+    return {name: value.full_tensor() for name, value in model.named_parameters()}
 
 
 def worker(rank, folder):
@@ -83,7 +83,7 @@ def test_two_processes_train_as_one(tmp_path):
     fit(alone, slice(None))
     for rank in range(PROCESSES):
         for method, trained in torch.load(tmp_path / f"{rank}.pt").items():
-            for name, expected in alone.state_dict().items():
+            for name, expected in alone.named_parameters():
                 change = expected - start[name]
                 assert change.any(), name
                 assert relative_error(trained[name] - start[name], change) < 1e-7, (method, name)

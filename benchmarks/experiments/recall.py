@@ -86,7 +86,7 @@ def variants(settings: Settings) -> Variants:
 
 def _run(settings: Settings, task: Task, head_dim: int, recipe: Recipe) -> Measurements:
     tokens, targets = task(settings.size(5000, 64), data_generator())
-    layer = partial(H3Conv, WIDTH, tokens.shape[1], head_dim=head_dim)
+    layer = partial(H3Conv, WIDTH, tokens.shape[1], head_dim=head_dim, squash=0.001)
     model = nn.Sequential(
         nn.Embedding(VOCABULARY, WIDTH), Blocks(WIDTH, DEPTH, layer), nn.Linear(WIDTH, VOCABULARY)
     ).to(settings.device)

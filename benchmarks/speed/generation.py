@@ -10,11 +10,11 @@ from torch.nn.functional import gelu, glu
 
 from lswm_kernels import LongConv, fft_conv
 from lswm_kernels.accuracy import relative_error
-from lswm_kernels.bench.measure import Case, Method
+from lswm_kernels.bench.measure import Case, Headline, Method
 
 _ERROR_LIMIT = 1e-5
 # rows, width, lengths
-_ON_CPU = [(1, 256, (1024, 4096, 10_240)), (8, 256, (1024, 10_240))]
+_ON_CPU = [(1, 256, (1024, 8192)), (8, 256, (8192,))]
 _ON_GPU = [(1, 768, (1024, 10_240)), (64, 768, (1024, 10_240))]
 
 
@@ -32,7 +32,10 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
                 "recomputing the prefix": partial(_sampled, _prefix, 4, layer, x, exact),
             }
             title = f"width {width}, B = {rows}"
-            yield Case(f"{title}, L = {length}", methods, length, (f"{title}, against L", length))
+            name, curve = f"{title}, L = {length}", (f"{title}, against L", length)
+            headline = Headline(f"LongConv generation, {name}", "step", tuple(methods)[1:])
+            is_headline = (rows, length) == (shapes[-1][0], lengths[-1])
+            yield Case(name, methods, length, curve, headline if is_headline else None)
 
 
 def _steps(layer: LongConv, x: Tensor, exact: Tensor) -> Method:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from lswm_kernels.conv import backends
 # Channels are independent, so a method takes as many as fit and its time is scaled to the rest.
 _OUR_BYTES_PER_VALUE, _RIVAL_BYTES_PER_VALUE = 96, 512
 _CHANNEL_STEP = 16  # FlashFFTConv needs a multiple
-_CHECKED_CHANNELS = 2
+_CHECKED_FILTERS = 2
+_FEW_TAPS = 32  # up to here, the rival is a direct convolution
 
 Convolution = Callable[..., Tensor]  # (u, kernel, circular, *gates) -> y
 
@@ -29,11 +31,16 @@ class Shape:
     gated: bool = True
     circular: bool = False
     taps: int | None = None  # the length, if None
+    sharers: int = 1  # channels that use each filter
+    documents: tuple[int, int] | None = None  # rows are packed with documents of these lengths
 
     def __str__(self) -> str:
         kind = ["gated" if self.gated else "ungated", "circular" if self.circular else "causal"]
         sizes = {"B": self.batch, "H": self.channels, "L": self.length, "K": self.taps}
+        sizes["G"] = self.channels // self.sharers if self.sharers > 1 else None
         named = [f"{name} = {size}" for name, size in sizes.items() if size]
+        if self.documents:
+            named.append("documents of {} to {}".format(*self.documents))
         return ", ".join([" ".join([*kind, str(self.dtype).removeprefix("torch.")]), *named])
 
     def channels_that_fit(self, device: torch.device, bytes_per_value: int) -> int:
@@ -63,64 +70,80 @@ class Inputs:
             for _ in range(4 if shape.gated else 2)
         )
         kernel_dtype = torch.promote_types(shape.dtype, torch.float32)
-        kernel = torch.randn(channels, taps, device=device, dtype=kernel_dtype) / taps**0.5
-        return cls(shape, u, kernel, tuple(gates), dy)
+        kernel = torch.randn(channels // shape.sharers, taps, device=device, dtype=kernel_dtype)
+        return cls(shape, u, kernel / taps**0.5, tuple(gates), dy)
 
     @property
     def share(self) -> float:
-        return len(self.kernel) / self.shape.channels
+        return self.u.shape[1] / self.shape.channels
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         u, kernel, dy, *gates = map(change, (self.u, self.kernel, self.dy, *self.gates))
         return replace(self, u=u, kernel=kernel, gates=tuple(gates), dy=dy)
+
+    def first(self, x: Tensor, filters: int) -> Tensor:
+        """The part of rows or of taps that belongs to the first filters."""
+        return x[:filters] if x.ndim == 2 else x[:, : filters * self.shape.sharers]
 
     def results(self, convolve: Convolution, backward: bool) -> list[Tensor]:
         leaves = [x.detach().requires_grad_(backward) for x in (self.u, self.kernel, *self.gates)]
         y = convolve(*leaves[:2], self.shape.circular, *leaves[2:])
         return [y.detach(), *(torch.autograd.grad(y, leaves, self.dy) if backward else ())]
 
-    def method(self, convolve: Convolution, backward: bool, note: str = "") -> Method:
-        """Its error is the worst of y and the gradients against float64, over a few channels."""
-        results = [_first(_CHECKED_CHANNELS, x) for x in self.results(convolve, backward)]
-        wide = self.map(lambda x: _first(_CHECKED_CHANNELS, x).double())
-        exact = wide.results(partial(_fft_conv, backend="reference"), backward)
+    def method(
+        self, convolve: Convolution, backward: bool, note: str = "", resets: Tensor | None = None
+    ) -> Method:
+        """Its error is the worst of y and the gradients against float64, over a few filters."""
+        results = [self.first(x, _CHECKED_FILTERS) for x in self.results(convolve, backward)]
+        wide = self.map(lambda x: self.first(x, _CHECKED_FILTERS).double())
+        exact = wide.results(partial(_fft_conv, resets=resets, backend="reference"), backward)
         error = max(map(relative_error, results, exact))
         return Method(lambda: self.results(convolve, backward), error, share=self.share, note=note)
 
 
-def _first(channels: int, x: Tensor) -> Tensor:
-    return x[..., :channels, :]
-
-
 def _for_rival(inputs: Inputs) -> Inputs:
     channels = inputs.shape.channels_that_fit(inputs.u.device, _RIVAL_BYTES_PER_VALUE)
-    return inputs.map(lambda x: _first(channels, x).contiguous())
+    return inputs.map(lambda x: inputs.first(x, channels // inputs.shape.sharers).contiguous())
 
 
-def _fft_conv(
-    u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor, backend: str | None = None
-) -> Tensor:
+def _resets(shape: Shape) -> Tensor | None:
+    if shape.documents is None:
+        return None
+    (shortest, longest), generator = shape.documents, torch.Generator().manual_seed(0)
+    size = shape.batch, shape.length // shortest
+    starts = torch.randint(shortest, longest + 1, size, generator=generator).cumsum(1)
+    resets = torch.zeros(shape.batch, shape.length + 1, dtype=torch.bool)
+    return resets.scatter_(1, starts.clamp(max=shape.length), True)[:, :-1].contiguous()
+
+
+def _fft_conv(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor, **options: Any) -> Tensor:
     pre_gate, post_gate = gates or (None, None)
-    return fft_conv(
-        u, kernel, pre_gate=pre_gate, post_gate=post_gate, circular=circular, backend=backend
-    )
+    return fft_conv(u, kernel, pre_gate=pre_gate, post_gate=post_gate, circular=circular, **options)
 
 
 def beside_rivals(
     inputs: Inputs, backward: bool, compiled: bool, backend: str | None = None
 ) -> Case:
     """`compiled` adds the baseline that torch.compile must build first."""
+    shape = inputs.shape
     methods: dict[str, Callable[[], Method]] = {
-        "fft_conv": partial(ours, inputs, backward, backend),
-        "rfft": partial(rfft, inputs, backward),
+        "fft_conv": partial(ours, inputs, backward, backend)
     }
-    if inputs.u.is_cuda and inputs.u.element_size() == 2:
+    case = Case(f"{shape}, {'forward + backward' if backward else 'forward'}", methods)
+    if shape.documents:  # no rival takes them
+        unbroken = replace(inputs, shape=replace(shape, documents=None))
+        methods["fft_conv, unbroken rows"] = partial(ours, unbroken, backward, backend)
+        return case
+    if inputs.kernel.shape[1] <= _FEW_TAPS and not shape.circular and shape.sharers == 1:
+        methods["conv1d"] = partial(conv1d, inputs, backward)
+    methods["rfft"] = partial(rfft, inputs, backward)
+    if inputs.u.is_cuda and inputs.u.element_size() == 2 and shape.sharers == 1:
         methods["FlashFFTConv"] = partial(flash_fft_conv, inputs, backward)
-    if inputs.u.is_cuda and not inputs.shape.circular:
+    if inputs.u.is_cuda and not shape.circular and shape.sharers == 1:
         methods["cuDNN"] = partial(cudnn, inputs, backward)
     if compiled:
         methods["rfft, compiled"] = partial(rfft, inputs, backward, compiled=True)
-    return Case(f"{inputs.shape}, {'forward + backward' if backward else 'forward'}", methods)
+    return case
 
 
 def chosen_backend(inputs: Inputs, backend: str | None = None) -> str:
@@ -128,8 +151,9 @@ def chosen_backend(inputs: Inputs, backend: str | None = None) -> str:
 
 
 def ours(inputs: Inputs, backward: bool, backend: str | None = None) -> Method:
-    convolve = partial(_fft_conv, backend=backend)
-    method = inputs.method(convolve, backward, chosen_backend(inputs, backend))
+    resets = _resets(inputs.shape)
+    convolve = partial(_fft_conv, resets=resets, backend=backend)
+    method = inputs.method(convolve, backward, chosen_backend(inputs, backend), resets)
     # Rounding to 16 bits costs a fifth of eps on average, and up to a half in a small result.
     return replace(method, limit=max(2e-6, torch.finfo(inputs.u.dtype).eps / 2))
 
@@ -144,9 +168,9 @@ def _rfft(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor) -> Tensor:
 
     def convolve(z: Tensor) -> Tensor:
         # Scaling the kernel's spectrum spares the inverse a pass over the rows.
-        product = torch.fft.rfft(z.to(kernel.dtype), size) * torch.fft.rfft(
-            kernel, size, norm="forward"
-        )
+        response = torch.fft.rfft(kernel, size, norm="forward")[:, None]
+        spectra = torch.fft.rfft(z.to(kernel.dtype), size).unflatten(1, (len(kernel), -1))
+        product = (spectra * response).flatten(1, 2)
         return torch.fft.irfft(product, size, norm="forward")[..., :length].to(z.dtype)
 
     return _gated(convolve, u, *gates)
@@ -159,6 +183,15 @@ def _compiled_rfft() -> Convolution:
 
 def rfft(inputs: Inputs, backward: bool, compiled: bool = False) -> Method:
     return _for_rival(inputs).method(_compiled_rfft() if compiled else _rfft, backward)
+
+
+def conv1d(inputs: Inputs, backward: bool) -> Method:
+    def convolve(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor) -> Tensor:
+        weight, padding = kernel.flip(1)[:, None].to(u.dtype), kernel.shape[1] - 1
+        depthwise = partial(torch.conv1d, weight=weight, padding=padding, groups=len(kernel))
+        return _gated(lambda z: depthwise(z)[..., : u.shape[2]], u, *gates)
+
+    return _for_rival(inputs).method(convolve, backward)
 
 
 def flash_fft_conv(inputs: Inputs, backward: bool) -> Method:

@@ -54,7 +54,7 @@ def operators() -> Iterator[Operator]:
             *randn(2, 3, 8, _LENGTH),
         ],
         (2e-6, 2e-6),
-        [("torch", "cpu"), ("cuda", "cuda"), ("torch", "cuda")],
+        [("cpu", "cpu"), ("torch", "cpu"), ("cuda", "cuda"), ("torch", "cuda")],
         lambda name, device: conv_backends.BACKENDS[name].unsupported(
             device, torch.float32, _LENGTH
         ),

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from lswm_kernels.autocast import AUTOCAST_DTYPES, autocast_dtype
-from lswm_kernels.conv import ops, reference
-from lswm_kernels.conv.backends import BACKENDS
+from lswm_kernels.conv import backends, ops, reference
 from lswm_kernels.dispatch import REFERENCE
+from lswm_kernels.tensors import widened
 from lswm_kernels.validation import check_choice, check_tensor
 
 
@@ -18,60 +18,86 @@ def fft_conv(
     pre_gate: Tensor | None = None,
     post_gate: Tensor | None = None,
     reverse_kernel: Tensor | None = None,
+    resets: Tensor | None = None,
     circular: bool = False,
+    channel_major: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """Convolves each channel of `u` with its own kernel. With z = u · pre_gate,
+    """Convolves each channel of `u` with a kernel of any length. With z = u · pre_gate,
 
         y[t] = post_gate[t] · (Σ kernel[j] z[t−j] + Σ reverse_kernel[j] z[t+1+j] + skip · z[t])
 
     Args:
         u: [B, H, L] in fp32, bf16, fp16 or fp64, with any strides.
-        kernel: [H, K] for any K, in u's dtype or in fp32 beside 16-bit u.
-        skip: [H], with a dtype as for `kernel`.
-        pre_gate, post_gate: like u.
-        reverse_kernel: [H, R] for any R, with a dtype as for `kernel`.
+        kernel: [G, K] for any K, where G divides H: channel h uses row h // (H / G). It is in u's
+            dtype, or in fp32 beside 16-bit u.
+        skip: [H] or [G], with a dtype as for `kernel`.
+        pre_gate: Multiplies u before the convolution. It has u's shape and dtype.
+        post_gate: Multiplies the result. It has u's shape and dtype.
+        reverse_kernel: [G, R] for any R, with a dtype as for `kernel`. It reads later positions.
+        resets: [B, L] booleans, true where a document starts. Each document's result is what it
+            would be alone. The host reads them, so resets on a GPU make it wait.
         circular: z wraps around, rather than being zero outside 0..L−1.
-        backend: "cuda", "torch" or "reference". None picks the fastest that can run the call.
+        channel_major: Lay y out in memory as [H, B, L], so that a linear layer can read `y.mT`
+            without a copy. Otherwise y is contiguous.
+        backend: "cuda", "cpu", "torch" or "reference". None picks the fastest that can run.
 
     Returns:
-        y, contiguous, with u's shape and dtype, or autocast's dtype. The arithmetic is fp32 (fp64
-        for fp64 u) throughout, and y is rounded once.
+        y, with u's shape and dtype, or autocast's dtype. The arithmetic is fp32 (fp64 for fp64 u)
+        throughout, and y is rounded once.
     """
     check_tensor("u", u, ("B", "H", "L"))
     check_choice("circular", circular, (False, True))
-    check_choice("backend", backend, (None, REFERENCE, *BACKENDS))
+    check_choice("channel_major", channel_major, (False, True))
+    check_choice("backend", backend, backends.CHOICES)
     cast = autocast_dtype(u)
-    compute_dtype = torch.float64 if u.dtype == torch.float64 else torch.float32
-    gate_dtypes = AUTOCAST_DTYPES if cast else (u.dtype,)
-    tap_dtypes = AUTOCAST_DTYPES if cast else (u.dtype, compute_dtype)
-    check_tensor("kernel", kernel, (u.shape[1], "K"), tap_dtypes, u.device)
-    for name, value, shape, dtypes in (
-        ("skip", skip, (u.shape[1],), tap_dtypes),
-        ("pre_gate", pre_gate, u.shape, gate_dtypes),
-        ("post_gate", post_gate, u.shape, gate_dtypes),
-        ("reverse_kernel", reverse_kernel, (u.shape[1], "R"), tap_dtypes),
-    ):
-        if value is not None:
-            check_tensor(name, value, shape, dtypes, u.device)
+    check_taps(u, kernel, skip, reverse_kernel, mixed=cast is not None)
+    for name, gate in (("pre_gate", pre_gate), ("post_gate", post_gate)):
+        if gate is not None:
+            check_tensor(name, gate, u.shape, AUTOCAST_DTYPES if cast else (u.dtype,), u.device)
+    if resets is not None:
+        resets = checked_resets(resets, u.shape[0], u.shape[2], u.device)
+        if circular:
+            raise ValueError("resets cannot be combined with circular=True")
 
     if cast:
-        u, pre_gate, post_gate = u.to(cast), _to(pre_gate, cast), _to(post_gate, cast)
-    optional = (skip, pre_gate, post_gate, reverse_kernel)
+        u = u.to(cast)
+        pre_gate, post_gate = (x if x is None else x.to(cast) for x in (pre_gate, post_gate))
+    optional = skip, pre_gate, post_gate, reverse_kernel
     if backend != REFERENCE:
-        return ops.convolution(u, kernel, *optional, bool(circular), backend)
-    skip, pre_gate, post_gate, reverse_kernel = (_to(x, compute_dtype) for x in optional)
+        return ops.convolution(
+            u, kernel, *optional, bool(circular), backend, resets, bool(channel_major)
+        )
+    skip, pre_gate, post_gate, reverse = (x if x is None else widened(x) for x in optional)
     y = reference.convolution(
-        u.to(compute_dtype),
-        kernel.to(compute_dtype),
-        skip,
-        pre_gate,
-        post_gate,
-        reverse_kernel,
-        circular,
+        widened(u), widened(kernel), skip, pre_gate, post_gate, reverse, circular, resets
+    ).to(u.dtype)
+    return y.transpose(0, 1).contiguous().transpose(0, 1) if channel_major else y.contiguous()
+
+
+def check_taps(
+    u: Tensor, kernel: Tensor, skip: Tensor | None, reverse_kernel: Tensor | None, mixed: bool
+) -> None:
+    """`mixed` allows what autocast does: fp32 and both 16-bit dtypes together."""
+    dtype, device, channels = u.dtype, u.device, u.shape[1]
+    dtypes = (
+        AUTOCAST_DTYPES if mixed else (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
     )
-    return y.to(u.dtype).contiguous()
+    check_tensor("kernel", kernel, ("G", "K"), dtypes, device)
+    filters = kernel.shape[0]
+    if filters != channels and (filters == 0 or channels % filters):
+        raise ValueError(
+            f"kernel must have shape [G, K], where G divides u's {channels} channels, "
+            f"got {list(kernel.shape)}"
+        )
+    if reverse_kernel is not None:
+        check_tensor("reverse_kernel", reverse_kernel, (filters, "R"), dtypes, device)
+    if skip is not None:
+        shared = isinstance(skip, Tensor) and skip.shape == (filters,)
+        check_tensor("skip", skip, (filters if shared else channels,), dtypes, device)
 
 
-def _to(value: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if value is None else value.to(dtype)
+def checked_resets(resets: Tensor, batch: int, length: int, device: torch.device) -> Tensor:
+    """`resets` on the CPU, where the backends sort the documents by length."""
+    check_tensor("resets", resets, (batch, length), (torch.bool,))
+    return resets if device.type == "meta" else resets.cpu()

@@ -1,23 +1,30 @@
 """The convolution's custom ops and their autograd. Nothing but inputs is saved for backward.
 
-Backends are chosen inside the ops: the choice depends on the length, which a compiled or exported
-model may leave open.
+The ops choose the backend themselves, because the choice depends on the length, which a compiled or
+exported model may leave open. Stored programs name the forward op, so its schema may only gain
+arguments that have defaults.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from lswm_kernels.autograd import differentiable, final_derivative, refuse_tangents
+from lswm_kernels.autograd import (
+    differentiable,
+    final_derivative,
+    is_plain_backward,
+    refuse_tangents,
+)
 from lswm_kernels.conv import backends, taps
-from lswm_kernels.conv.backends.contract import Backend, Gradients, Operands
+from lswm_kernels.conv.backends.contract import Backend, Call, Gradients
+from lswm_kernels.conv.in_place import gradient_place
+from lswm_kernels.conv.layouts import empty_rows, is_channel_last
 
-NAMES = Operands._fields
-TAPS = {"kernel", "skip", "reverse_kernel"}
-# y is linear in each of these factors, so a factor's gradient reads the others and not itself.
-FACTORS = ({"u"}, {"pre_gate"}, {"post_gate"}, TAPS)
+NAMES = Gradients._fields  # the operands, in the order of every signature here
+ROWS = ("u", "pre_gate", "post_gate")
+TAPS = ("kernel", "skip", "reverse_kernel")
 
 
 @torch.library.custom_op("lswm_kernels::fft_conv", mutates_args=())
@@ -30,13 +37,14 @@ def forward_op(
     reverse_kernel: Tensor | None,
     circular: bool,
     backend: str | None,
+    resets: Tensor | None = None,
+    channel_major: bool = False,
 ) -> Tensor:
     refuse_tangents("fft_conv")
-    chosen = _choose(backend, u)
-    y = u.new_empty(u.shape)
+    chosen, y = _choose(backend, u), empty_rows(u, channel_major)
     if y.numel():
-        operands = Operands(u, kernel, skip, pre_gate, post_gate, reverse_kernel)
-        chosen.forward(taps.fit(operands, circular), circular, y)
+        call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets)
+        chosen.forward(taps.fit(call), y)
     return y
 
 
@@ -52,76 +60,122 @@ def backward_op(
     wanted: list[bool],
     circular: bool,
     backend: str | None,
+    resets: Tensor | None = None,
+    channel_major: bool = False,
+    channel_last: Sequence[bool] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Each operand's gradient, or an empty tensor where it is not wanted."""
-    operands = Operands(u, kernel, skip, pre_gate, post_gate, reverse_kernel)
-    gradients = Gradients(None, None, None, None, None, None)
-    if dy.numel():
-        fitted = taps.fit(operands, circular)
-        gradients = Gradients._make(
-            operand.new_empty(operand.shape) if wants and operand is not None else None
-            for operand, wants in zip(
-                fitted, taps.fit_wanted(operands, circular, wanted), strict=True
-            )
-        )
-        _choose(backend, u).backward(fitted, circular, dy, gradients)
-        gradients = taps.unfit(gradients, operands, circular)
-    return tuple(  # type: ignore[return-value]
-        _shaped_like(operand, gradient) if wants and operand is not None else dy.new_empty(0)
-        for operand, gradient, wants in zip(operands, gradients, wanted, strict=True)
-    )
+    call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets)
+    rows = _empty_row_gradients(dy, wanted, channel_major, channel_last)
+    gradients = _differentiate(call, dy, wanted, rows, backend)
+    return tuple(dy.new_empty(0) if x is None else x for x in gradients)  # type: ignore[return-value]
 
 
 def _choose(backend: str | None, u: Tensor) -> Backend:
     return backends.BACKENDS[backends.choose(backend, u.device, u.dtype, u.shape[2])]
 
 
-def _shaped_like(operand: Tensor, gradient: Tensor | None) -> Tensor:
-    """Taps that reach nothing get a gradient of zero."""
-    if gradient is None:
-        return operand.new_zeros(operand.shape)
-    if gradient.shape != operand.shape:
-        gradient = pad(gradient, (0, operand.shape[-1] - gradient.shape[-1]))
-    return gradient.to(operand.dtype)
+def _empty_row_gradients(
+    dy: Tensor,
+    wanted: list[bool],
+    channel_major: bool,
+    channel_last: Sequence[bool] | None,
+    places: Sequence[Any] = (None, None, None),
+) -> list[Tensor | None]:
+    """For ROWS. Each is channel-last if its operand is, and otherwise lies as y does."""
+    wants_u, _, _, wants_pre_gate, wants_post_gate, _ = wanted
+    gradients: list[Tensor | None] = []
+    for index, wants in enumerate((wants_u, wants_pre_gate, wants_post_gate)):
+        gradient = places[index]() if wants and places[index] else None
+        if wants and gradient is None:
+            gradient = empty_rows(dy, channel_major, bool(channel_last and channel_last[index]))
+        gradients.append(gradient)
+    return gradients
+
+
+def _differentiate(
+    call: Call, dy: Tensor, wanted: list[bool], rows: list[Tensor | None], backend: str | None
+) -> list[Tensor | None]:
+    """The gradients in the order of NAMES. Those of ROWS are written to `rows`."""
+    du, dpre_gate, dpost_gate = rows
+    if not dy.numel():
+        return taps.unfit(Gradients(du, None, None, dpre_gate, dpost_gate, None), call, wanted)
+    _, wants_kernel, wants_skip, _, _, wants_reverse = wanted
+    fitted = taps.fit(call)
+    gradients = Gradients(
+        du,
+        _empty_if(wants_kernel or (wants_reverse and taps.overlap(call)), fitted.kernel),
+        _empty_if(wants_skip, fitted.skip),
+        dpre_gate,
+        dpost_gate,
+        _empty_if(wants_reverse, fitted.reverse_kernel),
+    )
+    _choose(backend, call.u).backward(fitted, dy, gradients)
+    return taps.unfit(gradients, call, wanted)
+
+
+def _empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
+    return like.new_empty(like.shape) if wanted and like is not None else None
 
 
 @forward_op.register_fake
 def _(u: Tensor, *others: Any) -> Tensor:
-    return u.new_empty(u.shape)
+    return empty_rows(u, channel_major=len(others) == 9 and others[-1])
 
 
 @backward_op.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    *operands, dy, wanted, _circular, _backend = arguments
-    return tuple(
-        operand.new_empty(operand.shape) if wants else dy.new_empty(0)
-        for operand, wants in zip(operands, wanted, strict=True)
-    )
+def _(
+    u: Tensor,
+    kernel: Tensor,
+    skip: Tensor | None,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
+    reverse_kernel: Tensor | None,
+    dy: Tensor,
+    wanted: list[bool],
+    circular: bool,
+    backend: str | None,
+    resets: Tensor | None = None,
+    channel_major: bool = False,
+    channel_last: Sequence[bool] | None = None,
+) -> tuple[Tensor, ...]:
+    du, dpre_gate, dpost_gate = _empty_row_gradients(dy, wanted, channel_major, channel_last)
+    _, wants_kernel, wants_skip, _, _, wants_reverse = wanted
+    dkernel, dskip = _empty_if(wants_kernel, kernel), _empty_if(wants_skip, skip)
+    gradients = du, dkernel, dskip, dpre_gate, dpost_gate, _empty_if(wants_reverse, reverse_kernel)
+    return tuple(dy.new_empty(0) if x is None else x for x in gradients)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *operands, ctx.circular, ctx.backend = inputs
+    *operands, ctx.circular, ctx.backend, resets, ctx.channel_major = inputs
+    u, _, _, pre_gate, post_gate, _ = operands
     ctx.wanted = list(ctx.needs_input_grad[: len(NAMES)])
-    wanted = {name for name, wants in zip(NAMES, ctx.wanted, strict=True) if wants}
-    read = {name for factor in FACTORS if wanted - factor for name in factor}
-    ctx.layouts = [None if x is None else (x.shape, x.dtype) for x in operands]
-    ctx.save_for_backward(
-        *(x if name in read else None for name, x in zip(NAMES, operands, strict=True))
-    )
+    ctx.channel_last = [x is not None and is_channel_last(x) for x in (u, pre_gate, post_gate)]
+    ctx.places = gradient_place(u), gradient_place(pre_gate), gradient_place(post_gate)
+    # y is linear in u, in each gate and in the taps. So the gradient of one of these four factors
+    # reads the other three, and a factor that alone wants a gradient need not be saved.
+    wanted = [name for name, wants in zip(NAMES, ctx.wanted, strict=True) if wants]
+    unread = TAPS if set(wanted).issubset(TAPS) else wanted if len(wanted) == 1 else ()
+    ctx.unsaved = {}
+    for name in unread:
+        if (operand := operands[index := NAMES.index(name)]) is not None:
+            ctx.unsaved[index], operands[index] = (operand.shape, operand.dtype), None
+    ctx.save_for_backward(*operands, resets)
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    # An operand that was not saved is never read: a stand-in gives its shape and dtype.
-    operands = (
-        dy.new_empty((), dtype=layout[1]).expand(layout[0]) if layout and x is None else x
-        for x, layout in zip(ctx.saved_tensors, ctx.layouts, strict=True)
-    )
-    gradients = _gradients(*operands, dy, ctx.wanted, ctx.circular, ctx.backend)
-    return (
-        *(g if wants else None for g, wants in zip(gradients, ctx.wanted, strict=True)),
-        None,
-        None,
-    )
+    *operands, resets = ctx.saved_tensors
+    for index, (shape, dtype) in ctx.unsaved.items():  # a stand-in gives the shape and the dtype
+        operands[index] = dy.new_empty((), dtype=dtype).expand(shape)
+    wanted, layout = ctx.wanted, (ctx.channel_major, ctx.channel_last)
+    if is_plain_backward((dy, resets, *operands)):
+        rows = _empty_row_gradients(dy, wanted, *layout, ctx.places)
+        call = Call._make((*operands, ctx.circular, resets))
+        gradients = _differentiate(call, dy, wanted, rows, ctx.backend)
+    else:
+        results = _gradients(*operands, dy, wanted, ctx.circular, ctx.backend, resets, *layout)
+        gradients = [x if wants else None for x, wants in zip(results, wanted, strict=True)]
+    return (*gradients, None, None, None, None)
 
 
 _gradients = final_derivative("fft_conv", backward_op)

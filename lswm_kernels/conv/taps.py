@@ -1,22 +1,22 @@
 """Cuts kernels of any length down to what backends take, and carries their gradients back."""
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
-from lswm_kernels.conv.backends.contract import Gradients, Operands
+from lswm_kernels.conv.backends.contract import Call, Gradients
 from lswm_kernels.conv.reference import wrap
+from lswm_kernels.tensors import MaybeTensor
 
 
-def fit(operands: Operands, circular: bool) -> Operands:
-    """The same convolution, with taps of the dtype and lengths that the backends' contract asks."""
-    length = operands.u.shape[2]
-    dtype = torch.promote_types(operands.u.dtype, torch.float32)
-    kernel, skip, reverse = (
-        taps if taps is None or taps.dtype == dtype else taps.to(dtype)
-        for taps in (operands.kernel, operands.skip, operands.reverse_kernel)
-    )
-    assert kernel is not None
-    if _overlaps(operands, circular):
+def fit(call: Call) -> Call:
+    """The same convolution, with the dtypes and lengths that the backends' contract asks."""
+    u, kernel, skip, pre_gate, post_gate, reverse, circular, resets = call
+    length, dtype = u.shape[2], torch.promote_types(u.dtype, torch.float32)
+    kernel, skip, reverse = _cast(kernel, dtype), _cast(skip, dtype), _cast(reverse, dtype)
+    # An exported program does not check the dtypes of its inputs.
+    pre_gate, post_gate = _cast(pre_gate, u.dtype), _cast(post_gate, u.dtype)
+    if overlap(call):
         kernel = wrap(kernel, length)
         if reverse is not None:
             kernel, reverse = kernel + wrap(reverse, length).flip(1), None
@@ -26,25 +26,36 @@ def fit(operands: Operands, circular: bool) -> Operands:
         kernel = pad(kernel, (0, 1))
     if reverse is not None:
         reverse = reverse[:, : length - 1] if length > 1 and reverse.shape[1] else None
-    return Operands(operands.u, kernel, skip, operands.pre_gate, operands.post_gate, reverse)
+    return Call(u, kernel, skip, pre_gate, post_gate, reverse, circular, resets)
 
 
-def fit_wanted(operands: Operands, circular: bool, wanted: list[bool]) -> list[bool]:
-    """Which gradients of the fitted operands give the wanted ones."""
-    u, kernel, skip, pre_gate, post_gate, reverse = wanted
-    kernel = kernel or (reverse and _overlaps(operands, circular))
-    return [u, kernel, skip, pre_gate, post_gate, reverse]
+def overlap(call: Call) -> bool:
+    """Whether two taps read the same position. `fit` then folds both kernels into the first."""
+    return call.circular and max(call.lookbehind, 0) + call.lookahead >= call.u.shape[2]
 
 
-def unfit(gradients: Gradients, operands: Operands, circular: bool) -> Gradients:
-    """The gradients of `operands`, given those of `fit(operands)`."""
-    kernel, reverse = gradients.kernel, gradients.reverse_kernel
-    if kernel is not None and _overlaps(operands, circular):
-        laps = max(operands.kernel.shape[1], operands.lookahead) // kernel.shape[1] + 1
-        kernel, reverse = kernel.repeat(1, laps), kernel.flip(1).repeat(1, laps)
-    return gradients._replace(kernel=kernel, reverse_kernel=reverse)
+def unfit(gradients: Gradients, call: Call, wanted: list[bool]) -> list[Tensor | None]:
+    """The wanted gradients of `call`'s operands, given those of `fit(call)`."""
+    if gradients.kernel is not None and overlap(call):
+        laps = max(call.kernel.shape[1], call.lookahead) // call.u.shape[2] + 1
+        gradients = gradients._replace(
+            kernel=gradients.kernel.repeat(1, laps),
+            reverse_kernel=gradients.kernel.flip(1).repeat(1, laps),
+        )
+    return [
+        _shaped_like(operand, gradient) if wants else None  # type: ignore[arg-type]
+        for operand, gradient, wants in zip(call, gradients, wanted, strict=False)
+    ]
 
 
-def _overlaps(operands: Operands, circular: bool) -> bool:
-    """Whether two taps read the same position."""
-    return circular and max(operands.lookbehind, 0) + operands.lookahead >= operands.u.shape[2]
+def _shaped_like(operand: Tensor, gradient: Tensor | None) -> Tensor:
+    """Taps that reach nothing get a gradient of zero."""
+    if gradient is None:
+        return torch.zeros_like(operand, memory_format=torch.contiguous_format)
+    if gradient.shape != operand.shape:
+        gradient = pad(gradient, (0, operand.shape[-1] - gradient.shape[-1]))
+    return _cast(gradient, operand.dtype)
+
+
+def _cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)

@@ -10,6 +10,7 @@ from tests.harness.gpu import emulate
 from tests.harness.targets import H100
 
 REFERENCE = pytest.param(Backend("reference"), id="reference")
+CPU = pytest.param(Backend("cpu"), id="cpu")
 TORCH = pytest.param(Backend("torch"), id="torch")
 TORCH_ON_GPU = pytest.param(Backend("torch", "cuda"), id="torch-gpu", marks=pytest.mark.gpu)
 EMULATED = pytest.param(Backend("cuda"), id="cuda-emulated", marks=pytest.mark.emulated)
@@ -27,8 +28,8 @@ def backend_fixture(name, params):
     return fixture
 
 
-backend = backend_fixture("backend", [REFERENCE, TORCH, TORCH_ON_GPU, EMULATED, ON_GPU])
-fused = backend_fixture("fused", [TORCH, TORCH_ON_GPU, EMULATED, ON_GPU])
+backend = backend_fixture("backend", [REFERENCE, CPU, TORCH, TORCH_ON_GPU, EMULATED, ON_GPU])
+fused = backend_fixture("fused", [CPU, TORCH, TORCH_ON_GPU, EMULATED, ON_GPU])
 cuda = backend_fixture("cuda", [EMULATED, ON_GPU])
 # For what is written once above the backends.
-native = backend_fixture("native", [TORCH, ON_GPU])
+native = backend_fixture("native", [CPU, ON_GPU])

@@ -28,11 +28,23 @@ class Problem:
     inputs: dict
     dy: Tensor
     circular: bool = False
+    resets: Tensor | None = None
 
     def but(self, **changes):
         """With these inputs replaced; None removes one."""
         inputs = {name: x for name, x in (self.inputs | changes).items() if x is not None}
         return replace(self, inputs=inputs)
+
+    def packed(self, *rows):
+        """With each row cut into documents of these lengths."""
+        starts = [[position == 0 for size in row for position in range(size)] for row in rows]
+        return replace(self, resets=torch.tensor(starts))
+
+    def shared(self, filters, own_skips=True):
+        names = [
+            name for name in TAPS if name in self.inputs and not (own_skips and name == "skip")
+        ]
+        return self.but(**{name: self.inputs[name][:filters] for name in names})
 
     def without(self, *names):
         return self.but(**dict.fromkeys(names))
@@ -45,7 +57,8 @@ class Problem:
         """y, and the gradient of each wanted input, by name. `layout` acts on the device."""
         placed = self.map(lambda x: layout(x.to(backend.device)).detach())
         leaves = {name: placed.inputs[name].requires_grad_() for name in wanted or self.inputs}
-        y = function(**placed.inputs, circular=self.circular, backend=backend.name)
+        options = {} if self.resets is None else {"resets": self.resets.to(backend.device)}
+        y = function(**placed.inputs, **options, circular=self.circular, backend=backend.name)
         gradients = torch.autograd.grad(y, list(leaves.values()), placed.dy)
         results = zip(("y", *leaves), (y, *gradients), strict=True)
         return {name: value.detach().cpu() for name, value in results}
@@ -106,3 +119,24 @@ def random_problem(
         post_gate=post_gate,
         reverse_kernel=None if reverse is None else kernel(reverse),
     )
+
+
+def reversed_strides(x):
+    order = list(reversed(range(x.ndim)))
+    return x.permute(order).contiguous().permute(order)
+
+
+def embedded(x, start, step=1):
+    """x's values as a slice of a tensor of NaN that is larger every way."""
+    larger = x.new_full([size * step + 4 for size in x.shape], torch.nan)
+    return larger[tuple(slice(start, start + size * step, step) for size in x.shape)].copy_(x)
+
+
+LAYOUTS = {
+    "transposed": reversed_strides,
+    "channel-last": lambda x: x.mT.contiguous().mT if x.ndim == 3 else x,
+    "channel-major": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1) if x.ndim == 3 else x,
+    "sliced": lambda x: embedded(x, 2),
+    "misaligned": lambda x: embedded(x, 1),
+    "stepped": lambda x: embedded(x, 0, step=2),
+}

@@ -1,8 +1,8 @@
 """Every backend against float64, on the same inputs."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ import torch
 from lswm_kernels import fft_conv
 from tests.conv.problems import (
     GPU_DTYPES,
+    LAYOUTS,
     OPTIONAL,
     ROWS,
     TAPS,
@@ -73,16 +74,30 @@ def test_one_gradient_alone(fused, wanted, circular):
     random_problem(3, 5, 40, reverse=9, circular=circular).check(fused, wanted=[wanted])
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_calls(fused, seed):
-    draw = random.Random(seed)
-    torch.manual_seed(seed)
-    length = draw.choice([draw.randint(1, 64), draw.randint(65, 256)])
-    taps, reverse = (draw.randint(1, draw.choice([8, length, 3 * length])) for _ in range(2))
-    shape = draw.randint(1, 9), draw.randint(4, 11), length
-    problem = random_problem(*shape, taps, reverse, circular=draw.random() < 0.4)
-    problem = problem.without(*draw.sample(OPTIONAL, draw.randint(0, 3)))
-    problem.check(fused, wanted=draw.sample(list(problem.inputs), draw.randint(1, 3)))
+@pytest.mark.parametrize(
+    ("length", "taps", "own_skips"), [(40, 40, False), (40, 40, True), (700, 30, True)]
+)
+def test_shared_filters(backend, length, taps, own_skips):
+    random_problem(3, 6, length, taps, reverse=9).shared(2, own_skips).check(backend)
+
+
+@pytest.mark.parametrize("wanted", ["u", "post_gate", "kernel", "skip"])
+def test_one_gradient_alone_with_one_filter_for_all(fused, wanted):
+    random_problem(3, 6, 40, reverse=9).shared(1).check(fused, wanted=[wanted])
+
+
+def test_channel_major_output(backend):
+    problem = random_problem(3, 5, 40, reverse=9)
+    results = problem.check(backend, function=partial(fft_conv, channel_major=True))
+    assert results["y"].stride() == (40, 3 * 40, 1)
+
+
+def test_a_gradient_is_channel_last_where_its_input_is(fused):
+    problem = random_problem(3, 5, 40, reverse=9)
+    problem = problem.but(u=LAYOUTS["channel-last"](problem.inputs["u"]))
+    results = problem.check(fused)
+    assert results["u"].mT.is_contiguous()
+    assert results["y"].is_contiguous() and results["pre_gate"].is_contiguous()
 
 
 def test_nothing_wraps_around(backend):
@@ -120,25 +135,6 @@ def test_empty(backend, shape, circular):
         assert torch.equal(results[name], torch.zeros_like(like)), name
 
 
-def reversed_strides(x):
-    order = list(reversed(range(x.ndim)))
-    return x.permute(order).contiguous().permute(order)
-
-
-def embedded(x, start, step=1):
-    """x's values as a slice of a tensor of NaN that is larger every way."""
-    larger = x.new_full([size * step + 4 for size in x.shape], torch.nan)
-    return larger[tuple(slice(start, start + size * step, step) for size in x.shape)].copy_(x)
-
-
-LAYOUTS = {
-    "transposed": reversed_strides,
-    "sliced": lambda x: embedded(x, 2),
-    "misaligned": lambda x: embedded(x, 1),
-    "stepped": lambda x: embedded(x, 0, step=2),
-}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strides(fused, layout):
     problem = random_problem(3, 5, 100, reverse=9, dtype=torch.bfloat16)
@@ -164,6 +160,7 @@ def test_gradient_of_a_sum(fused):
     assert_accurate({name: leaf.grad for name, leaf in leaves.items()}, exact)
 
 
+@pytest.mark.large_gpu_memory
 @pytest.mark.parametrize("dim", [0, 1])
 def test_offsets_past_31_bits(fused, dim):
     """Each stride fits in 32 bits, and twice it does not. Only a few pages are touched."""

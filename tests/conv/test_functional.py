@@ -7,6 +7,7 @@ import torch
 
 from lswm_kernels import fft_conv
 from lswm_kernels.conv import backends
+from lswm_kernels.runtime import cpu
 from tests.conv.problems import ROWS, TAPS, Backend, assert_accurate, random_problem
 from tests.harness.gpu import emulate
 
@@ -20,8 +21,9 @@ CPU = torch.device("cpu")
         ("u", torch.ones(2, 3, 8).long(), TypeError, "got torch.int64"),
         ("u", [[[1.0]]], TypeError, "u must be a tensor, got list"),
         ("kernel", None, TypeError, "kernel must be a tensor, got NoneType"),
-        ("kernel", torch.ones(1, 8), ValueError, "kernel must have shape [3, K], got [1, 8]"),
-        ("kernel", torch.ones(3, 1, 8), ValueError, "kernel must have shape [3, K]"),
+        ("kernel", torch.ones(2, 8), ValueError, "where G divides u's 3 channels, got [2, 8]"),
+        ("kernel", torch.ones(0, 8), ValueError, "where G divides u's 3 channels, got [0, 8]"),
+        ("kernel", torch.ones(3, 1, 8), ValueError, "kernel must have shape [G, K]"),
         ("kernel", torch.ones(3, 8).double(), TypeError, "kernel must have dtype torch.float32"),
         ("kernel", torch.ones(3, 8, device="meta"), ValueError, "kernel must be on the input's"),
         ("skip", torch.ones(1), ValueError, "skip must have shape [3], got [1]"),
@@ -29,6 +31,9 @@ CPU = torch.device("cpu")
         ("pre_gate", torch.ones(2, 3, 1), ValueError, "pre_gate must have shape [2, 3, 8]"),
         ("post_gate", torch.ones(2, 3, 8).half(), TypeError, "post_gate must have dtype"),
         ("reverse_kernel", torch.ones(8), ValueError, "reverse_kernel must have shape [3, R]"),
+        ("reverse_kernel", torch.ones(1, 8), ValueError, "must have shape [3, R], got [1, 8]"),
+        ("resets", torch.ones(2, 8), TypeError, "resets must have dtype torch.bool"),
+        ("resets", torch.ones(8).bool(), ValueError, "resets must have shape [2, 8], got [8]"),
         ("circular", "yes", ValueError, "circular must be one of [False, True], got 'yes'"),
         ("backend", "triton", ValueError, "backend must be one of"),
         ("backend", "cuda", RuntimeError, "it needs an NVIDIA GPU, and the tensors are on cpu"),
@@ -39,12 +44,24 @@ def test_bad_arguments(name, value, error, message):
         fft_conv(**random_problem(2, 3, 8).inputs | {name: value})
 
 
+def test_documents_cannot_wrap_around():
+    with pytest.raises(ValueError, match="resets cannot be combined with circular"):
+        random_problem(1, 3, 8, circular=True).packed([3, 5]).solve(Backend(None))
+
+
+def test_without_the_cpu_kernels_torch_runs_and_says_why(monkeypatch):
+    monkeypatch.setattr(cpu, "unavailable", lambda: "no compiler built them")
+    with pytest.warns(UserWarning, match='slower "torch" backend .*no compiler built them'):
+        random_problem(2, 3, 8).check(Backend(None))
+
+
 def test_the_default_backend_takes_any_call():
-    assert backends.choose(None, CPU, torch.float32, 8) == "torch"
+    assert backends.choose(None, CPU, torch.float32, 8) == "cpu"
+    assert backends.choose(None, torch.device("mps"), torch.float32, 8) == "torch"
     with emulate():
         assert backends.choose(None, CPU, torch.bfloat16, 2**22) == "cuda"
-        assert backends.choose(None, CPU, torch.bfloat16, 2**22 + 1) == "torch"
-        assert backends.choose(None, CPU, torch.float64, 8) == "torch"
+        assert backends.choose(None, CPU, torch.bfloat16, 2**22 + 1) == "cpu"
+        assert backends.choose(None, CPU, torch.float64, 8) == "cpu"
 
 
 def test_cuda_states_its_limits_before_it_launches():

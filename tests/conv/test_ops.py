@@ -72,9 +72,11 @@ def test_opcheck_with_transposed_inputs(native, taps, circular):
     problem = problem.map(lambda x: x.mT.contiguous().mT if x.ndim > 1 else x)
     operands = [problem.inputs[name] for name in ops.NAMES]
     wanted = [True, True, True, False, True, True]
-    torch.library.opcheck(ops.backward_op, (*operands, problem.dy, wanted, circular, native.name))
+    options = circular, native.name, None, not circular
+    channel_last = [True, False, False]
+    torch.library.opcheck(ops.backward_op, (*operands, problem.dy, wanted, *options, channel_last))
     leaves = [x.requires_grad_() for x in operands]
-    torch.library.opcheck(ops.forward_op, (*leaves, circular, native.name))
+    torch.library.opcheck(ops.forward_op, (*leaves, *options))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,9 @@ def test_compiles_whole_and_once_for_all_lengths(native, wanted, compiler):
     torch.compiler.reset()
     compiled = torch.compile(fft_conv, backend=compiler, fullgraph=True, dynamic=True)
     for index, length in enumerate((40, 17, 300)):
-        problem = random_problem(2, 3, length, taps=30, reverse=9)
+        problem = random_problem(2, 6, length, taps=30, reverse=9)
+        if wanted is None:
+            problem = problem.shared(3).packed([5, length - 5], [length - 2, 1, 1])
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             results = problem.solve(native, wanted, function=compiled)
         assert_same_bits(results, problem.solve(native, wanted))

@@ -32,6 +32,18 @@ def test_equals_direct_convolution(length, circular):
         assert_accurate(problem.exact(), problem.solve(Backend("direct"), function=direct))
 
 
+def test_documents_and_shared_filters():
+    problem = random_problem(1, 4, 9, reverse=5, dtype=torch.float64).shared(2).packed([4, 1, 4])
+
+    def one_at_a_time(u, pre_gate, post_gate, kernel, reverse_kernel, resets, **others):
+        taps = {"kernel": kernel[[0, 0, 1, 1]], "reverse_kernel": reverse_kernel[[0, 0, 1, 1]]}
+        documents = zip(*(x.split([4, 1, 4], 2) for x in (u, pre_gate, post_gate)), strict=True)
+        results = [direct(u, pre_gate=a, post_gate=b, **taps, **others) for u, a, b in documents]
+        return torch.cat(results, 2)
+
+    assert_accurate(problem.exact(), problem.solve(Backend("direct"), function=one_at_a_time))
+
+
 def test_has_second_and_forward_derivatives():
     problem = random_problem(1, 2, 4, reverse=2, dtype=torch.float64)
     leaves = [x.requires_grad_() for x in problem.inputs.values()]

@@ -25,6 +25,13 @@ def test_a_state_dict(name):
     assert relative_error(restored(case)(case["input"]), case["output"]) < FP32
 
 
+def test_a_state_dict_that_has_lost_its_version():
+    case = LAYERS["h3_conv"]
+    with pytest.warns(UserWarning, match="taken to be from release 0.1"):
+        layer = restored(case | {"state_dict": dict(case["state_dict"])})
+    assert relative_error(layer(case["input"]), case["output"]) < FP32
+
+
 def test_layers_that_were_pickled_whole():
     case = torch.load(STORED / "pickled_layers.pt", weights_only=False)
     assert relative_error(case["layer"](case["input"]), case["output"]) < FP32
@@ -33,8 +40,9 @@ def test_layers_that_were_pickled_whole():
 @pytest.mark.parametrize("name", ["long_conv", "h3_conv", "h3_conv_heads"])
 @torch.no_grad()
 def test_a_cache(name):
-    case = torch.load(STORED / "caches.pt", weights_only=False)[name]
+    case = torch.load(STORED / "caches.pt")[name]
     layer, cache, outputs = restored(case), case["cache"], []
+    assert relative_error(layer.prefill(case["input"], cache=cache)[0], case["output"]) < FP32
     for x_t in case["input"].unbind(1):
         y_t, cache = layer.step(x_t, cache)
         outputs.append(y_t)

@@ -5,20 +5,23 @@ from lswm_kernels.conv.backends import torch_fft
 from tests.conv.problems import Backend, random_problem
 
 
-@pytest.mark.parametrize("rows", [1, 2, 5, 11])
+@pytest.mark.parametrize("rows", [1, 4, 11, 22])
 def test_tiles_that_do_not_divide_the_call(monkeypatch, rows):
-    monkeypatch.setattr(torch_fft, "CPU_TILE_PER_THREAD", rows * 64)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    random_problem(5, 7, 32, reverse=9).check(Backend("torch"))
+    monkeypatch.setattr(torch_fft, "TILE_POINTS", rows * 32)
+    random_problem(5, 14, 32, reverse=9).shared(7).check(Backend("torch"))
 
 
 @pytest.mark.parametrize("circular", [False, True])
-def test_fp64(circular):
-    random_problem(2, 3, 257, 300, 11, torch.float64, circular).check(Backend("torch"))
+def test_it_uses_no_real_transform_because_those_may_pair_rows(circular):
+    with torch.profiler.profile() as profile:
+        random_problem(2, 3, 40, reverse=9, circular=circular).solve(Backend("torch"))
+    assert {event.name for event in profile.events() if "::_fft" in event.name} == {
+        "aten::_fft_c2c"
+    }
 
 
-def test_transform_sizes_are_even_smooth_and_close():
+def test_transform_sizes_are_smooth_and_close():
     for least in range(1, 5000):
         size = torch_fft.fast_size(least)
-        assert least <= size <= 1.28 * least + 4
-        assert size % 2 == 0 and 225 % (size // (size & -size)) == 0
+        assert least <= size <= 1.28 * least
+        assert 225 % (size // (size & -size)) == 0

@@ -31,7 +31,8 @@ def avx512_shapes(tmp_path_factory):
     """AVX-512's vectors and tiles in plain instructions, so that any machine runs them."""
     path = tmp_path_factory.mktemp("cpu") / "wide.so"
     flags = ["-std=c++17", "-shared", "-fPIC", "-Wno-psabi", "-DLSWM_VECTOR_BYTES=64", "-o", path]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, *SOURCES.glob("*/*.cpp")], check=True)
+    sources = SOURCES.glob("recurrence/*.cpp")
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources], check=True)
     return path
 
 

@@ -11,7 +11,7 @@ using namespace lswm::conv;
 
 namespace {
 
-using RowWindow = Window<ELEMENT, RowPlace, Framing::FRAMING>;
+using RowWindow = Window<ELEMENT, RowPlace, Framing::FRAMING, SHARED>;
 
 // Shared memory holds each team's cells, and then each team's Z while it works out G. A thread
 // reads only the part of Z that it wrote.
@@ -37,7 +37,9 @@ class Correlation {
     for (int j = 0; j < kPoints; j += 2) store_shared(parked_.pair(j), {{z[j], z[j + 1]}});
   }
 
-  LSWM_DEVICE void add(const Points& g) {
+  // Returns this thread's share of Σ Re(conj(Z)·G), which is M times Σ z·g.
+  LSWM_DEVICE float add(const Points& g) {
+    float overlap = 0;
 #pragma unroll
     for (int j = 0; j < kPoints; j += 2) {
       const ComplexPair z = load_shared(parked_.pair(j));
@@ -45,6 +47,8 @@ class Correlation {
           SUMS_IN_MEMORY ? load_global(total_.pair(j)) : ComplexPair{{sum_[j], sum_[j + 1]}};
       sum.at[0] = multiply_add(conjugate(z.at[0]), g[j], sum.at[0]);
       sum.at[1] = multiply_add(conjugate(z.at[1]), g[j + 1], sum.at[1]);
+      overlap = fmaf(z.at[0].re, g[j].re, fmaf(z.at[0].im, g[j].im, overlap));
+      overlap = fmaf(z.at[1].re, g[j + 1].re, fmaf(z.at[1].im, g[j + 1].im, overlap));
       if (SUMS_IN_MEMORY) {
         store_global(total_.pair(j), sum);
       } else {
@@ -52,6 +56,7 @@ class Correlation {
         sum_[j + 1] = sum.at[1];
       }
     }
+    return overlap;
   }
 
   LSWM_DEVICE void end() const {
@@ -62,20 +67,21 @@ class Correlation {
 }  // namespace
 
 // `output` takes f ∗ z, and `du` and `dpre_gate` both take f ⋆ g. Any of them, and `sums`, may be
-// absent. `output` may be z itself, and `du` may be g.
+// absent. `output` may be z itself, and `du` may be g. With OWN_SKIPS, `skip_sums` is
+// [filter, item, thread], and takes each thread's share of the gradient of the item's skip.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    conv_backward(Complex* spectra, Gated<ELEMENT> z, Gated<ELEMENT> g, Gated<ELEMENT> output,
-                  Gated<ELEMENT> du, Gated<ELEMENT> dpre_gate, Complex* sums, Windows windows,
-                  i64 channels, int items, int parts) {
+    conv_backward(Complex* spectra, OwnSkips skips, Gated<ELEMENT> z, Gated<ELEMENT> g,
+                  Gated<ELEMENT> output, Gated<ELEMENT> du, Gated<ELEMENT> dpre_gate, Complex* sums,
+                  float* skip_sums, Windows windows, i64 filters, int items, int parts) {
   const bool needs_output = output.rows.data, needs_dz = du.rows.data || dpre_gate.rows.data;
-  Correlation df(Team(channels, parts), sums);
+  Correlation df(Team(filters, parts), sums);
   if (sums) df.begin();
 
 #pragma unroll 1
-  for (int item = Team(channels, parts).part; item < items; item += parts) {
-    const Team team(channels, parts, item);
-    const SpectrumShare f(spectra, team.channel, team.thread);
-    const RowWindow window(windows, team.channel, item, team.first);
+  for (int item = Team(filters, parts).part; item < items; item += parts) {
+    const Team team(filters, parts, item);
+    const SpectrumShare f(spectra, team.filter, team.thread);
+    const RowWindow window(windows, team.filter, item, team.first);
     Points x;
     window.prefetch(g, team.thread);
     if (sums || needs_output) {
@@ -83,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       team.fft.forward<RowWindow::kReal>(x);
       if (sums) df.park(x);
       if (needs_output) {
-        f.multiply<false>(x);
+        f.multiply<false>(x, skips.spectrum(team.filter, item));
         team.fft.inverse(x);
         window.store(x, output);
       } else {
@@ -91,13 +97,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       }
     }
     if (sums || needs_dz) {
-      RowWindow(windows, team.channel, min(item + parts, items - 1), team.first)
+      RowWindow(windows, team.filter, min(item + parts, items - 1), team.first)
           .prefetch(z, team.thread);
       window.load(x, g);
       team.fft.forward<RowWindow::kReal>(x);
-      if (sums) df.add(x);
+      if (sums) {
+        const float overlap = df.add(x);
+        const i64 index = (static_cast<i64>(team.filter) * items + item) * RowFft::kThreads;
+        if (OWN_SKIPS && skip_sums) store_global(skip_sums + index + team.thread, overlap);
+      }
       if (needs_dz) {
-        f.multiply<true>(x);
+        f.multiply<true>(x, skips.spectrum(team.filter, item));
         team.fft.inverse(x);
         if (du.rows.data) window.store(x, du);
         if (dpre_gate.rows.data) window.store(x, dpre_gate);

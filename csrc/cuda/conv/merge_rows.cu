@@ -7,10 +7,10 @@ using namespace lswm::conv;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     conv_merge_rows(Gated<ELEMENT> to, Gated<ELEMENT> also_to, Windows windows, float* pieces,
-                    i64 channels) {
-  const Tile tile(pieces, channels);
-  const Window<ELEMENT, TilePlace, Framing::FRAMING> window(windows, tile.channel, tile.item,
-                                                            tile.first);
+                    i64 filters) {
+  const Tile tile(pieces, filters);
+  const Window<ELEMENT, TilePlace, Framing::FRAMING, SHARED> window(windows, tile.filter, tile.item,
+                                                                    tile.first);
   Points x;
   tile.merge(x);
   window.store(x, to);

@@ -1,4 +1,4 @@
-// Pieces to the gradients of each channel's taps.
+// Pieces to the gradients of each filter's taps.
 #include "cuda/conv/taps.cuh"
 #include "cuda/conv/tile.cuh"
 
@@ -6,9 +6,9 @@ using namespace lswm;
 using namespace lswm::conv;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    conv_merge_taps(Taps gradients, float* pieces, i64 channels) {
-  const Tile tile(pieces, channels);
+    conv_merge_taps(Taps gradients, float* pieces, i64 filters) {
+  const Tile tile(pieces, filters);
   Points x;
   tile.merge(x);
-  Response<TilePlace>(gradients, tile.channel, tile.first).store(x);
+  Response<TilePlace>(gradients, tile.filter, tile.first).store(x);
 }

@@ -1,4 +1,4 @@
-// The spectrum of each channel's taps. It carries the 1 / M that the inverse transform leaves out.
+// The spectrum of each filter's taps. It carries the 1 / M that the inverse transform leaves out.
 #include "cuda/conv/taps.cuh"
 #include "cuda/conv/team.cuh"
 
@@ -8,12 +8,12 @@ using namespace lswm::conv;
 static_assert(SHARED_BYTES == kTeams * RowFft::kSharedBytes);
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    conv_spectrum(Taps taps, Complex* spectra, i64 channels) {
-  const Team team(channels);
+    conv_spectrum(Taps taps, Complex* spectra, i64 filters) {
+  const Team team(filters);
   Points x;
-  Response<RowPlace>(taps, team.channel, team.first).load(x);
+  Response<RowPlace>(taps, team.filter, team.first).load(x);
   team.fft.forward<false>(x);
 #pragma unroll
   for (int j = 0; j < kPoints; ++j) x[j] = x[j] * kInverseSize;
-  SpectrumShare(spectra, team.channel, team.thread).store(x);
+  SpectrumShare(spectra, team.filter, team.thread).store(x);
 }

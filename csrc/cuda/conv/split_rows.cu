@@ -6,12 +6,12 @@ using namespace lswm;
 using namespace lswm::conv;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    conv_split_rows(Gated<ELEMENT> from, Windows windows, int own_only, float* pieces,
-                    i64 channels) {
-  using TileWindow = Window<ELEMENT, TilePlace, Framing::FRAMING>;
-  const Tile tile(pieces, channels);
-  const TileWindow window(windows, tile.channel, tile.item, tile.first);
+    conv_split_rows(Gated<ELEMENT> source, Windows windows, int own_only, float* pieces,
+                    i64 filters) {
+  using TileWindow = Window<ELEMENT, TilePlace, Framing::FRAMING, SHARED>;
+  const Tile tile(pieces, filters);
+  const TileWindow window(windows, tile.filter, tile.item, tile.first);
   Points x;
-  TileWindow::kSlides&& own_only ? window.load<true>(x, from) : window.load<false>(x, from);
+  TileWindow::kSlides&& own_only ? window.load<true>(x, source) : window.load<false>(x, source);
   tile.split<TileWindow::kReal>(x);
 }

@@ -1,4 +1,4 @@
-// Each channel's taps to pieces.
+// Each filter's taps to pieces.
 #include "cuda/conv/taps.cuh"
 #include "cuda/conv/tile.cuh"
 
@@ -6,9 +6,9 @@ using namespace lswm;
 using namespace lswm::conv;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    conv_split_taps(Taps taps, float* pieces, i64 channels) {
-  const Tile tile(pieces, channels);
+    conv_split_taps(Taps taps, float* pieces, i64 filters) {
+  const Tile tile(pieces, filters);
   Points x;
-  Response<TilePlace>(taps, tile.channel, tile.first).load(x);
+  Response<TilePlace>(taps, tile.filter, tile.first).load(x);
   tile.split<false>(x);
 }

@@ -1,4 +1,4 @@
-// Moves a channel's taps, or their gradients, between memory and a team's registers.
+// Moves a filter's taps, or their gradients, between memory and a team's registers.
 //
 // The impulse response is a row of 2M values. It starts with the kernel, whose first tap carries
 // skip. It ends with the reverse kernel, backwards and negated, because X^−j = −X^(2M − j).
@@ -8,7 +8,7 @@
 
 namespace lswm::conv {
 
-// A [channels, length] tensor whose last stride is 1. Absent if its length is 0.
+// A [filters, length] tensor whose last stride is 1. Absent if its length is 0.
 struct TapRows {
   float* data;
   i64 stride, length;
@@ -24,10 +24,10 @@ class Response {
   using Points = Complex[Place::kPoints];
 
  public:
-  LSWM_DEVICE Response(const Taps& taps, int channel, int first)
-      : kernel_(taps.kernel.data + channel * taps.kernel.stride + first),
-        reverse_(taps.reverse.data + channel * taps.reverse.stride + (kLast - first)),
-        skip_(first == 0 && taps.skip.length ? taps.skip.data + channel * taps.skip.stride
+  LSWM_DEVICE Response(const Taps& taps, int filter, int first)
+      : kernel_(taps.kernel.data + filter * taps.kernel.stride + first),
+        reverse_(taps.reverse.data + filter * taps.reverse.stride + (kLast - first)),
+        skip_(first == 0 && taps.skip.length ? taps.skip.data + filter * taps.skip.stride
                                              : nullptr),
         kernel_end_(taps.kernel.length - first),
         reverse_begin_(kLast + 1 - taps.reverse.length - first) {}

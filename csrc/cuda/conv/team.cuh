@@ -1,7 +1,7 @@
 // What the kernels that hold whole rows on chip have in common. The launch plan sets the macros.
 //
-// A team is the threads of one transform. The teams of a block take neighbouring channels, and a
-// channel's windows are dealt out in turn to `parts` blocks.
+// A team is the threads of one transform. The teams of a block take neighbouring filters, and a
+// filter's windows are dealt out in turn to `parts` blocks.
 #pragma once
 
 #include "cuda/conv/fft.cuh"
@@ -45,33 +45,48 @@ class SpectrumShare {
     for (int j = 0; j < kPoints; j += 2) store_global(pair(j), ComplexPair{{x[j], x[j + 1]}});
   }
 
+  // With OWN_SKIPS, `skip` is added to every point of this spectrum first.
   template <bool kConjugate>
-  LSWM_DEVICE void multiply(Points& x) const {
+  LSWM_DEVICE void multiply(Points& x, float skip) const {
 #pragma unroll
     for (int j = 0; j < kPoints; j += 2) {
-      const ComplexPair factors = load_global(pair(j));
+      ComplexPair factors = load_global(pair(j));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
+        if (OWN_SKIPS) factors.at[i].re += skip;
         x[j + i] = x[j + i] * (kConjugate ? conjugate(factors.at[i]) : factors.at[i]);
       }
     }
   }
 };
 
+// Where channels share a filter but each has its own skip, the filter's spectrum cannot carry that.
+// A skip's spectrum is a constant, so it is added as the spectra are multiplied.
+struct OwnSkips {
+  const float* values;  // [filter, item]
+  i64 stride;
+  i64 piece_levels;  // in the three-pass form, each of a filter's pieces counts as a filter
+
+  LSWM_DEVICE float spectrum(u32 filter, u32 item) const {
+    if (!OWN_SKIPS) return 0;
+    return load_global(values + (filter >> piece_levels) * stride + item) * kInverseSize;
+  }
+};
+
 struct Team {
-  u32 index, thread, channel, part;
+  u32 index, thread, filter, part;
   int first;
   RowFft fft;
 
-  // Teams past the last channel repeat it. They store the same values as their twin, and in return
+  // Teams past the last filter repeat it. They store the same values as their twin, and in return
   // every lane of a warp takes the same path.
   //
   // A loop makes its team anew for each item. An item's top bit is 0, but the compiler cannot tell:
   // so it works out addresses where they are used, rather than hold them all and spill.
-  LSWM_DEVICE Team(u32 channels, u32 parts = 1, u32 item = 0)
+  LSWM_DEVICE Team(u32 filters, u32 parts = 1, u32 item = 0)
       : index(kTeams > 1 ? threadIdx.x / RowFft::kThreads : 0),
         thread(threadIdx.x - index * RowFft::kThreads + (item >> 31)),
-        channel(min(blockIdx.x / parts * kTeams + index, channels - 1) + (item >> 31)),
+        filter(min(blockIdx.x / parts * kTeams + index, filters - 1) + (item >> 31)),
         part(blockIdx.x % parts),
         first(RowPlace::first(thread)),
         fft(shared_memory<u8>() + index * RowFft::kSharedBytes, thread) {}

@@ -30,15 +30,15 @@ struct TilePlace {
   LSWM_DEVICE static constexpr int offset(int j) { return in_row(TileFft::TimeLayout::offset(j)); }
 };
 
-// Blocks are numbered by item, channel and tile. `pieces` is [item, channel, piece, 2m], with the
+// Blocks are numbered by item, filter and tile. `pieces` is [item, filter, piece, 2m], with the
 // real parts before the imaginary ones.
 class Tile {
   using Held = TileFft::SpectrumLayout;
 
  public:
-  LSWM_DEVICE Tile(float* pieces, u32 channels)
-      : item(blockIdx.x / kTiles / channels),
-        channel(blockIdx.x / kTiles % channels),
+  LSWM_DEVICE Tile(float* pieces, u32 filters)
+      : item(blockIdx.x / kTiles / filters),
+        filter(blockIdx.x / kTiles % filters),
         first(in_row(TileFft::TimeLayout::first(threadIdx.x)) + blockIdx.x % kTiles * kColumns),
         fft_(shared_memory<u8>(), threadIdx.x),
         piece_(Held::first(threadIdx.x) / kColumns),
@@ -69,7 +69,7 @@ class Tile {
     fft_.inverse(x);
   }
 
-  const int item, channel, first;
+  const int item, filter, first;
 
  private:
   LSWM_DEVICE float* real_part(int j) const {

@@ -11,14 +11,23 @@ namespace lswm::conv {
 enum class Framing {
   kHalf,      // it fills the first M exactly; the rest are zero going in and dropped coming out
   kPadded,    // likewise, but it is shorter than M
+  kDocument,  // likewise, for a stretch of the row that a table of documents names
   kWhole,     // it fills all 2M exactly
   kSliding,   // overlap-save: windows of 2M values, a hop apart, with zeros beyond the row's ends
   kCircular,  // likewise, but the row wraps around
 };
 
+struct alignas(16) Document {
+  int sample, begin, end, padding;
+};
+
+// Which windows a launch takes. A filter's rows are numbered by sample, or by document, and then
+// by the channels that share the filter. Its items are the windows of those rows, in order.
 // Window w of a row owns the `hop` positions from w·hop, and starts `lead` positions before them.
 struct Windows {
   i64 per_row, hop, lead;
+  i64 first_filter, first_row, sharers;
+  const Document* documents;
 };
 
 // A tensor whose last stride is 1; null if absent. All have the same length. If the compiler knew
@@ -38,22 +47,28 @@ struct Gated {
 // Place says where a thread's points lie in the window: point j has its real part at
 // first + Place::offset(j), and its imaginary part Place::kHalf further on. Lengths, hops and leads
 // are multiples of Place::kWidth, so that an access is all inside a row or all outside.
-template <class T, class Place, Framing kFraming>
+// kShared says that several channels use each filter.
+template <class T, class Place, Framing kFraming, bool kShared>
 class Window {
  public:
-  static constexpr bool kReal = kFraming == Framing::kHalf || kFraming == Framing::kPadded;
   static constexpr bool kExact = kFraming == Framing::kHalf || kFraming == Framing::kWhole;
   static constexpr bool kSlides = kFraming == Framing::kSliding || kFraming == Framing::kCircular;
+  static constexpr bool kReal = !kSlides && kFraming != Framing::kWhole;
   static constexpr int kHalves = kReal ? 1 : 2, kPoints = Place::kPoints, kWidth = Place::kWidth;
   using Points = Complex[kPoints];
 
-  // Items number a channel's windows, sample by sample.
-  LSWM_DEVICE Window(const Windows& windows, u32 channel, u32 item, int first)
-      : channel_(channel), hop_(windows.hop) {
+  LSWM_DEVICE Window(const Windows& windows, u32 filter, u32 item, int first) : hop_(windows.hop) {
     // As in `Team`, adding the top bit keeps the division's reciprocal out of the loop's registers.
     const u32 per_row = kSlides ? windows.per_row + (item >> 31) : 1;
-    sample_ = item / per_row;
+    const u32 sharers = kShared ? windows.sharers + (item >> 31) : 1;
+    const u32 row = windows.first_row + item / per_row;
+    sample_ = row / sharers;
+    channel_ = static_cast<u32>(windows.first_filter + filter) * sharers + row % sharers;
     own_begin_ = item % per_row * hop_;
+    if constexpr (kFraming == Framing::kDocument) {
+      const Document document = load_global(windows.documents + sample_);
+      sample_ = document.sample, own_begin_ = document.begin, document_end_ = document.end;
+    }
     origin_ = kSlides ? own_begin_ - static_cast<int>(windows.lead) : own_begin_;
     start_ = origin_ + first;
   }
@@ -75,7 +90,7 @@ class Window {
 #pragma unroll
     for (int i = 0; i < kStretch; i += kFetched) {
       const int position = origin_ + thread * kStretch + i;
-      prefetch_l2_if(rows.data && (kExact || below(position, rows.length)), row(rows) + position);
+      prefetch_l2_if(rows.data && (kExact || below(position, end(rows))), row(rows) + position);
     }
   }
 
@@ -98,6 +113,11 @@ class Window {
   LSWM_DEVICE T* row(const Rows<T>& rows) const {
     const u64 index = sample_ * rows.sample_stride + channel_ * rows.channel_stride;
     return reinterpret_cast<T*>(reinterpret_cast<u64>(rows.data) + index * sizeof(T));
+  }
+
+  LSWM_DEVICE int end(const Rows<T>& rows) const {
+    const int length = rows.length;
+    return kFraming == Framing::kDocument ? min(document_end_, length) : length;
   }
 
   LSWM_DEVICE bool owns(int offset, int length) const {
@@ -123,7 +143,7 @@ class Window {
   template <bool kOwnOnly, bool kGated>
   LSWM_DEVICE void load(Points& x, const Gated<T>& from) const {
     const T *const rows = row(from.rows), *const gates = row(from.gate);
-    const int length = kGated ? from.gate.length : from.rows.length;
+    const int length = end(kGated ? from.gate : from.rows);
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
 #pragma unroll
@@ -148,7 +168,7 @@ class Window {
       Access gate[kPoints / kWidth];
 #pragma unroll
       for (int j = 0; j < kPoints; j += kWidth) {
-        gate[j / kWidth] = kGated ? read<true>(gates, offset(half, j), to.gate.length) : Access{};
+        gate[j / kWidth] = kGated ? read<true>(gates, offset(half, j), end(to.gate)) : Access{};
       }
 #pragma unroll
       for (int j = 0; j < kPoints; j += kWidth) {
@@ -159,7 +179,7 @@ class Window {
           if (kGated) values[i] *= gate[j / kWidth][i];
         }
         const Access rounded = Access::from(values);
-        if (owns(offset(half, j), to.rows.length)) {
+        if (owns(offset(half, j), end(to.rows))) {
           store_global(reinterpret_cast<Access*>(rows + offset(half, j)), rounded);
         }
       }
@@ -167,7 +187,7 @@ class Window {
   }
 
   u32 channel_, sample_;
-  int hop_, own_begin_;
+  int hop_, own_begin_, document_end_;
   int origin_, start_;  // the window's first position in the row, and the thread's
 };
 

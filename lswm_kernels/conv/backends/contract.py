@@ -1,23 +1,26 @@
 """What a backend of the long convolution provides: one call each way.
 
-Shapes: B samples, H channels and L positions; all are at least 1.
+Shapes: B samples, H channels, L positions and G filters; all are at least 1, and G divides H.
+Channel h uses filter h // (H / G).
 
-    u, gates, y, and their gradients   [B, H, L]   one dtype
-    kernel and its gradient            [H, K]      1 ≤ K ≤ L
-    reverse_kernel and its gradient    [H, R]      1 ≤ R < L; if circular, K + R ≤ L
-    skip and its gradient              [H]
+    u, gates, y, and their gradients   [B, H, L]    one dtype
+    resets                             [B, L]       bool, on the CPU; never with `circular`
+    kernel and its gradient            [G, K]       1 ≤ K ≤ L
+    reverse_kernel and its gradient    [G, R]       1 ≤ R < L; if circular, K + R ≤ L
+    skip and its gradient              [H] or [G]
 
-The last three lines are fp32 (fp64 for fp64 u). Inputs have any strides: past 2³¹, or 0. Outputs
-are contiguous. A call writes every element of each output that it is given, changes no input,
-never waits for the host, and gives the same bits every time.
+The last three lines are fp32 (fp64 for fp64 u). Inputs have any strides: past 2³¹, or 0. An output
+has a stride of 1 along its positions or along its channels; the taps' gradients are contiguous. A
+call writes every element of each output that it is given, changes no input, never waits for a GPU,
+and gives the same bits every time.
 
 Together the taps are one impulse response f, with f[j] = kernel[j], f[−1−j] = reverse_kernel[j]
-and skip added to f[0]. With ∗ for convolution and ⋆ for correlation:
+and skip added to f[0]. With ∗ for convolution and ⋆ for correlation, within each document:
 
     z = u·pre_gate          y = post_gate·(f ∗ z)
     g = dy·post_gate        dpost_gate = dy·(f ∗ z)
     dz = f ⋆ g              du = dz·pre_gate, dpre_gate = dz·u
-    df = Σ over samples of z ⋆ g
+    df = Σ z ⋆ g, over all the rows that use f
 """
 
 from typing import NamedTuple, Protocol
@@ -26,13 +29,15 @@ import torch
 from torch import Tensor
 
 
-class Operands(NamedTuple):
+class Call(NamedTuple):
     u: Tensor
     kernel: Tensor
-    skip: Tensor | None
-    pre_gate: Tensor | None
-    post_gate: Tensor | None
-    reverse_kernel: Tensor | None
+    skip: Tensor | None = None
+    pre_gate: Tensor | None = None
+    post_gate: Tensor | None = None
+    reverse_kernel: Tensor | None = None
+    circular: bool = False
+    resets: Tensor | None = None
 
     @property
     def lookbehind(self) -> int:
@@ -43,6 +48,11 @@ class Operands(NamedTuple):
     def lookahead(self) -> int:
         """How many later positions an output reads."""
         return 0 if self.reverse_kernel is None else self.reverse_kernel.shape[1]
+
+    @property
+    def sharers(self) -> int:
+        """How many channels use each filter."""
+        return self.u.shape[1] // self.kernel.shape[0]
 
 
 class Gradients(NamedTuple):
@@ -66,7 +76,7 @@ class Gradients(NamedTuple):
 
     @property
     def needs_df(self) -> bool:
-        return any(taps is not None for taps in (self.kernel, self.skip, self.reverse_kernel))
+        return self.kernel is not None or self.skip is not None or self.reverse_kernel is not None
 
     @property
     def needs_f(self) -> bool:
@@ -80,6 +90,15 @@ class Gradients(NamedTuple):
     def needs_g(self) -> bool:
         return self.needs_dz or self.needs_df
 
+    def rows_read(self, call: Call) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The call's u, pre_gate and post_gate, with None for those that these gradients ignore."""
+        needs_z = self.needs_z
+        return (
+            call.u if needs_z or self.pre_gate is not None else None,
+            call.pre_gate if needs_z or self.u is not None else None,
+            call.post_gate if self.needs_g else None,
+        )
+
 
 class Backend(Protocol):
     """Each backend is a module with these functions."""
@@ -87,10 +106,8 @@ class Backend(Protocol):
     def unsupported(self, device: torch.device, dtype: torch.dtype, length: int) -> str | None:
         """Why rows of this length cannot run here, and how to mend that; None if they can."""
 
-    def forward(self, operands: Operands, circular: bool, y: Tensor) -> None:
+    def forward(self, call: Call, y: Tensor) -> None:
         """Fills `y`."""
 
-    def backward(
-        self, operands: Operands, circular: bool, dy: Tensor, gradients: Gradients
-    ) -> None:
+    def backward(self, call: Call, dy: Tensor, gradients: Gradients) -> None:
         """Fills the wanted gradients, and reads no operand that they do not depend on."""

@@ -1,20 +1,21 @@
 """The convolution on `torch.fft`, for any device.
 
-Rows go through in tiles that stay in a CPU's cache from the first gate to the last; on other
-devices, tiles only bound the scratch memory.
+Its transforms are complex. In a batch of real ones, cuFFT may pack two rows together, and then one
+row's NaN reaches the other (pytorch#113956). As in the fused kernels, 2M real values become M
+complex points, so this costs no more arithmetic.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from lswm_kernels.conv.backends.contract import Gradients, Operands
+from lswm_kernels.conv.backends import documents
+from lswm_kernels.conv.backends.contract import Call, Gradients
 
-# Padded values in a tile. Smaller CPU tiles lose more to planning each transform than they gain.
-CPU_TILE_PER_THREAD = 2**18
-DEVICE_TILE = 2**26
+TILE_POINTS = 2**25  # rows go through in tiles of this size, which bounds the scratch memory
 
 Tile = tuple[slice, slice]  # samples, channels
 
@@ -23,41 +24,44 @@ def unsupported(device: torch.device, dtype: torch.dtype, length: int) -> str | 
     return None
 
 
-def forward(operands: Operands, circular: bool, y: Tensor) -> None:
-    transform = Transform(operands, circular)
-    for channels in transform.channel_groups():
-        response = transform.of_taps(operands, channels)
+def forward(call: Call, y: Tensor) -> None:
+    if call.resets is not None:
+        return _forward_by_document(call, y)
+    transform = Transform(call)
+    for filters, channels in transform.channel_groups():
+        f = transform.of_taps(filters, channels)
         for tile in transform.tiles(channels):
-            z = transform.of_rows(operands.u, operands.pre_gate, tile)
-            store(y, transform.to_rows(z.mul_(response)), operands.post_gate, tile)
+            z = transform.of_rows(call.u, call.pre_gate, tile)
+            _store(y, transform.to_rows(z.mul_(f)), call.post_gate, tile)
 
 
-def backward(operands: Operands, circular: bool, dy: Tensor, gradients: Gradients) -> None:
-    transform = Transform(operands, circular)
-    for channels in transform.channel_groups():
+def backward(call: Call, dy: Tensor, gradients: Gradients) -> None:
+    if call.resets is not None:
+        return _backward_by_document(call, dy, gradients)
+    transform = Transform(call)
+    for filters, channels in transform.channel_groups():
         if gradients.needs_f:
-            response = transform.of_taps(operands, channels)
-            mirrored = response.conj_physical()
+            f = transform.of_taps(filters, channels)
         df = None
         for tile in transform.tiles(channels):
             if gradients.needs_z:
-                z = transform.of_rows(operands.u, operands.pre_gate, tile)
+                z = transform.of_rows(call.u, call.pre_gate, tile)
             if gradients.needs_output:
-                store(gradients.post_gate, transform.to_rows(z * response), dy, tile)
+                _store(gradients.post_gate, transform.to_rows(z * f), dy, tile)
             if gradients.needs_g:
-                g = transform.of_rows(dy, operands.post_gate, tile)
+                g = transform.of_rows(dy, call.post_gate, tile)
             if gradients.needs_df:
                 share = z.conj_physical_().mul_(g).sum(0)
                 df = share if df is None else df.add_(share)
             if gradients.needs_dz:
-                dz = transform.to_rows(g.mul_(mirrored))
-                store(gradients.u, dz, operands.pre_gate, tile)
-                store(gradients.pre_gate, dz, operands.u, tile)
+                dz = transform.to_rows(g.mul_(f.conj()))
+                _store(gradients.u, dz, call.pre_gate, tile)
+                _store(gradients.pre_gate, dz, call.u, tile)
         if df is not None:
-            store_taps(gradients, transform.inverse(df), channels)
+            transform.store_taps(gradients, df, filters, channels)
 
 
-def store(out: Tensor | None, rows: Tensor, gate: Tensor | None, tile: Tile) -> None:
+def _store(out: Tensor | None, rows: Tensor, gate: Tensor | None, tile: Tile) -> None:
     if out is None:
         return
     if gate is None:
@@ -66,70 +70,136 @@ def store(out: Tensor | None, rows: Tensor, gate: Tensor | None, tile: Tile) -> 
         torch.mul(rows, gate[tile], out=out[tile])
 
 
-def store_taps(gradients: Gradients, df: Tensor, channels: slice) -> None:
-    if gradients.kernel is not None:
-        gradients.kernel[channels] = df[:, : gradients.kernel.shape[1]]
-    if gradients.reverse_kernel is not None:
-        gradients.reverse_kernel[channels] = df[:, -gradients.reverse_kernel.shape[1] :].flip(1)
-    if gradients.skip is not None:
-        gradients.skip[channels] = df[:, 0]
-
-
 class Transform:
-    """The real FFT of one call, its tiles, and the zero-padded buffer that they share."""
+    """The FFT of one call, and its tiles. Spectra are [..., filters, sharers, M].
 
-    def __init__(self, operands: Operands, circular: bool) -> None:
-        u = operands.u
-        self.batch, self.channels, self.length = u.shape
-        reach = max(operands.lookbehind, operands.lookahead)
-        self.size = self.length if circular else fast_size(self.length + reach)
-        values = CPU_TILE_PER_THREAD * torch.get_num_threads() if u.is_cpu else DEVICE_TILE
-        rows = max(1, values // self.size)
+    The points are x[n] + i·x[M + n]. Turning point n by n / 4M of a circle makes an ordinary FFT
+    convolve modulo X^2M + 1. A circular call needs the row's own period, so it has M = L, with no
+    imaginary parts and no turns.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.batch, channels, self.length = call.u.shape
+        reach = max(call.lookbehind, call.lookahead)
+        self.size = self.length if call.circular else fast_size((self.length + reach + 1) // 2)
+        self.period, self.wrap_sign = (self.size, 1) if call.circular else (2 * self.size, -1)
+        angles = torch.arange(self.size, dtype=call.kernel.dtype, device=call.u.device)
+        angles *= 0 if call.circular else math.pi / self.period
+        self.turns = torch.complex(angles.cos(), angles.sin())
+        self.own_skips = call.skip is not None and len(call.skip) == channels
+        rows = max(1, TILE_POINTS // (self.size * call.sharers))
         self.tile_samples = min(self.batch, rows)
-        self.tile_channels = min(self.channels, rows // self.tile_samples)
-        self.padded = operands.kernel.new_zeros(self.tile_samples, self.tile_channels, self.size)
+        self.tile_filters = rows // self.tile_samples
 
-    def channel_groups(self) -> Iterator[slice]:
-        return slices(self.channels, self.tile_channels)
+    def channel_groups(self) -> Iterator[tuple[slice, slice]]:
+        """Some filters, and the channels that use them."""
+        filters, channels = len(self.call.kernel), self.call.u.shape[1]
+        step = self.tile_filters
+        return zip(_slices(filters, step), _slices(channels, step * self.call.sharers), strict=True)
 
     def tiles(self, channels: slice) -> Iterator[Tile]:
-        return ((samples, channels) for samples in slices(self.batch, self.tile_samples))
+        return ((samples, channels) for samples in _slices(self.batch, self.tile_samples))
 
     def of_rows(self, rows: Tensor, gate: Tensor | None, tile: Tile) -> Tensor:
-        rows = rows[tile]
-        padded = self.padded[: rows.shape[0], : rows.shape[1]]
-        head = padded[..., : self.length]
-        if gate is not None and rows.dtype == head.dtype:
-            torch.mul(rows, gate[tile], out=head)
-        else:
-            head.copy_(rows)
-            if gate is not None:  # after widening: a product of 16-bit tensors would be rounded
-                head.mul_(gate[tile])
-        return torch.fft.rfft(padded)
+        values = rows[tile].to(self.call.kernel.dtype)  # a product in 16 bits would be rounded
+        values = values if gate is None else values * gate[tile]
+        return self._forward(values).unflatten(1, (-1, self.call.sharers))
 
-    def of_taps(self, operands: Operands, channels: slice) -> Tensor:
-        """The impulse response's spectrum, which also carries the round trip's 1 / size."""
-        kernel = operands.kernel[channels]
-        response = kernel.new_zeros(kernel.shape[0], self.size)
+    def of_taps(self, filters: slice, channels: slice) -> Tensor:
+        """The impulse response's spectrum, which also carries the round trip's 1 / M."""
+        kernel, reverse, skip = self.call.kernel[filters], self.call.reverse_kernel, self.call.skip
+        response = kernel.new_zeros(len(kernel), self.period)
         response[:, : kernel.shape[1]] = kernel
-        if operands.reverse_kernel is not None:
-            response[:, -operands.lookahead :] = operands.reverse_kernel[channels].flip(1)
-        if operands.skip is not None:
-            response[:, 0].add_(operands.skip[channels])
-        return torch.fft.rfft(response, norm="forward")
+        if reverse is not None:
+            response[:, -reverse.shape[1] :] = self.wrap_sign * reverse[filters].flip(1)
+        spectrum = self._forward(response)[:, None]
+        if skip is not None:  # its spectrum is constant
+            skip = skip[channels if self.own_skips else filters]
+            spectrum = spectrum + skip.reshape(len(kernel), -1, 1)
+        return spectrum / self.size
 
     def to_rows(self, spectrum: Tensor) -> Tensor:
-        return torch.fft.irfft(spectrum, self.size, norm="forward")[..., : self.length]
+        return self._inverse(spectrum.flatten(1, 2), self.length)
 
-    def inverse(self, spectrum: Tensor) -> Tensor:
-        return torch.fft.irfft(spectrum, self.size)
+    def store_taps(self, to: Gradients, spectrum: Tensor, filters: slice, channels: slice) -> None:
+        df = self._inverse(spectrum.sum(1) / self.size, self.period)
+        if to.kernel is not None:
+            to.kernel[filters] = df[:, : to.kernel.shape[1]]
+        if to.reverse_kernel is not None:
+            to.reverse_kernel[filters] = self.wrap_sign * df[:, -self.call.lookahead :].flip(1)
+        if to.skip is not None and self.own_skips:
+            to.skip[channels] = spectrum.real.mean(2).flatten()
+        elif to.skip is not None:
+            to.skip[filters] = df[:, 0]
+
+    def _forward(self, values: Tensor) -> Tensor:
+        points = self.turns.new_zeros(*values.shape[:-1], self.size)
+        for part, half in zip(
+            (points.real, points.imag), values.split(self.size, -1), strict=False
+        ):
+            part[..., : half.shape[-1]] = half
+        return torch.fft.fft(points.mul_(self.turns))
+
+    def _inverse(self, spectrum: Tensor, count: int) -> Tensor:
+        points = torch.fft.ifft(spectrum, norm="forward").mul_(self.turns.conj())
+        if count <= self.size:
+            return points.real[..., :count]
+        return torch.cat([points.real, points.imag[..., : count - self.size]], -1)
 
 
-def slices(total: int, step: int) -> Iterator[slice]:
+def _slices(total: int, step: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, total, step))
 
 
 @functools.lru_cache(maxsize=1024)
 def fast_size(least: int) -> int:
-    """The smallest even size from `least` up whose odd factor is one that FFTs do quickly."""
-    return min(odd * max(2, 1 << ((least - 1) // odd).bit_length()) for odd in (1, 3, 5, 9, 25))
+    """The smallest size from `least` up whose odd factor is one that FFTs do quickly."""
+    return min(odd << ((least - 1) // odd).bit_length() for odd in (1, 3, 5, 9, 25))
+
+
+class Unpacked:
+    """A bucket's documents as samples of their own, [documents, H, size], padded with zeros."""
+
+    def __init__(self, bucket: documents.Bucket, u: Tensor) -> None:
+        samples, begins, ends = bucket.documents.unbind(1)
+        inside = torch.arange(bucket.size, device="cpu") < (ends - begins)[:, None]
+        document, offset = inside.nonzero().unbind(1)
+        places = torch.stack([document, offset, samples[document], begins[document] + offset])
+        document, offset, sample, position = places.to(u.device, non_blocking=True)
+        self.apart, self.packed = (document, slice(None), offset), (sample, slice(None), position)
+        self.zeros = functools.partial(u.new_zeros, len(samples), u.shape[1], bucket.size)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        unpacked = self.zeros()
+        unpacked[self.apart] = rows[self.packed]
+        return unpacked
+
+    def scatter(self, unpacked: Tensor, rows: Tensor) -> None:
+        rows[self.packed] = unpacked[self.apart]
+
+    def of_call(self, call: Call) -> Call:
+        rows = {name: self.gather(tensor) for name, tensor in _rows(call).items()}
+        return call._replace(**rows)  # type: ignore[arg-type]
+
+
+def _rows(record: Call | Gradients) -> dict[str, Tensor]:
+    named = {"u": record.u, "pre_gate": record.pre_gate, "post_gate": record.post_gate}
+    return {name: rows for name, rows in named.items() if rows is not None}
+
+
+def _forward_by_document(call: Call, y: Tensor) -> None:
+    for bucket, cut in documents.buckets(call):
+        unpacked = Unpacked(bucket, call.u)
+        result = unpacked.zeros()
+        forward(unpacked.of_call(cut), result)
+        unpacked.scatter(result, y)
+
+
+def _backward_by_document(call: Call, dy: Tensor, gradients: Gradients) -> None:
+    for bucket, cut, shares in documents.buckets_with_gradients(call, gradients):
+        unpacked = Unpacked(bucket, call.u)
+        results = {name: unpacked.zeros() for name in _rows(gradients)}
+        backward(unpacked.of_call(cut), unpacked.gather(dy), shares._replace(**results))
+        for name, rows in _rows(gradients).items():
+            unpacked.scatter(results[name], rows)

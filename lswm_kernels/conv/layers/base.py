@@ -1,17 +1,22 @@
-"""What `LongConv` and `H3Conv` share: checks, padding, and the three ways to run a formula."""
+"""What `LongConv` and `H3Conv` share: checks, padding, the stored Squash, and generation."""
 
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lswm_kernels.conv.backends import BACKENDS
-from lswm_kernels.conv.layers.convolution import Convolution, gated
-from lswm_kernels.conv.layers.generation import ConvCache, Stream
+from lswm_kernels._torch_compat import tensors_of
+from lswm_kernels.conv import backends
+from lswm_kernels.conv.functional import checked_resets
+from lswm_kernels.conv.layers.convolution import Convolution, Run
+from lswm_kernels.conv.layers.generation import FOREIGN_CACHE, ConvCache, Origin
+from lswm_kernels.conv.layers.kernels import Kernel
 from lswm_kernels.conv.layers.options import ConvOptions
-from lswm_kernels.conv.layers.precision import widened
-from lswm_kernels.dispatch import REFERENCE
+from lswm_kernels.conv.stream import without_padding
 from lswm_kernels.validation import (
     check_choice,
     check_count,
@@ -20,28 +25,33 @@ from lswm_kernels.validation import (
 )
 
 Lengths = Tensor | Sequence[int] | None
-# (convolution, u, pre_gate, post_gate) -> y, on rows [B, ..., H, L]
-Convolve = Callable[[Convolution, Tensor, Tensor | None, Tensor | None], Tensor]
+
+SQUASH_OF_RELEASE_0_1 = 0.001  # its default, which its checkpoints do not record
 
 
 class ConvLayer(nn.Module):
     """A layer whose positions meet only in its convolutions.
 
     A subclass writes its formula once, in `_formula`. `forward`, `prefill` and `step` differ only
-    in the `convolve` that they hand it.
+    in the `Run` that they hand it.
     """
 
     conv: Convolution
+    squash_given = True  # for layers that release 0.1 pickled
+    _version = 2  # of the state_dict
 
-    def __init__(self, d_model: int, options: ConvOptions, backend: str | None) -> None:
+    def __init__(
+        self, d_model: int, options: ConvOptions, backend: str | None, squash_given: bool
+    ) -> None:
         super().__init__()
         check_count("d_model", d_model)
-        check_choice("backend", backend, (None, REFERENCE, *BACKENDS))
+        check_choice("backend", backend, backends.CHOICES)
         self.d_model = d_model
         self.options = options
         self.backend = backend
+        self.squash_given = squash_given
 
-    def _formula(self, x: Tensor, convolve: Convolve) -> Tensor:
+    def _formula(self, x: Tensor, run: Run) -> Tensor:
         raise NotImplementedError
 
     def reset_parameters(self) -> None:
@@ -49,78 +59,99 @@ class ConvLayer(nn.Module):
             if module is not self and (reset := getattr(module, "reset_parameters", None)):
                 reset()
 
-    def forward(self, x: Tensor, lengths: Lengths = None, *, rate: float = 1.0) -> Tensor:
-        """x [B, L, d_model] -> [B, L, d_model], for any L.
+    def forward(
+        self, x: Tensor, lengths: Lengths = None, *, resets: Tensor | None = None, rate: float = 1.0
+    ) -> Tensor:
+        """Runs the layer over whole sequences.
 
-        Past its entry in `lengths` [B], a row's output is 0 and its input affects nothing. `rate`
-        is x's sampling rate over the rate of training: 0.5 if x holds every other sample.
+        Args:
+            x: [B, L, d_model], for any L.
+            lengths: [B]. Past its length, a row's output is 0 and its input affects nothing.
+            resets: [B, L] booleans, true where a document starts. Each document's result is what
+                it would be alone.
+            rate: x's sampling rate over the rate of training: 0.5 if x holds every other sample.
+
+        Returns:
+            [B, L, d_model]
         """
-        lengths = self._checked(x, lengths, rate)
-
-        def convolve(
-            conv: Convolution, u: Tensor, pre: Tensor | None, post: Tensor | None
-        ) -> Tensor:
-            if self.options.bidirectional:  # a bias may have filled the padding again
-                u = without_padding(u, lengths, -1)
-            return conv(u, pre, post, rate=rate, backend=self.backend)
-
-        return without_padding(self._formula(without_padding(x, lengths, 1), convolve), lengths, 1)
+        lengths = self._checked(x, "B", lengths, rate)
+        if resets is not None:
+            resets = checked_resets(resets, x.shape[0], x.shape[1], x.device)
+        return self._padded_formula(x, Run(self.backend, rate, lengths, resets))
 
     def prefill(
-        self, x: Tensor, lengths: Lengths = None, *, rate: float = 1.0
+        self,
+        x: Tensor,
+        lengths: Lengths = None,
+        cache: ConvCache | None = None,
+        *,
+        rate: float = 1.0,
     ) -> tuple[Tensor, ConvCache]:
-        """`forward` on a prompt, which may be empty, and the cache at each row's end."""
-        self._check_causal()
-        ends = self._checked(x, lengths, rate)
-        streams: list[Stream] = []
+        """Runs `forward` on a prompt, and keeps what is needed to go on from each row's end.
 
-        def convolve(
-            conv: Convolution, u: Tensor, pre: Tensor | None, post: Tensor | None
-        ) -> Tensor:
-            y, stream = conv.prefill(u, pre, post, ends, rate, self.backend)
-            streams.append(stream)
-            return y
+        Args:
+            x: [B, L, d_model], for any L, including 0.
+            lengths: [B], as for `forward`.
+            cache: Go on from here, rather than start new sequences.
+            rate: As for `forward`. A cache keeps the rate that it was started with.
 
-        y = without_padding(self._formula(without_padding(x, ends, 1), convolve), ends, 1)
-        return y, ConvCache(tuple(streams))
+        Returns:
+            The output [B, L, d_model], and the cache after it.
+        """
+        self._check_generation(cache, optional=True)
+        lengths = self._checked(x, "B" if cache is None else cache.batch_size, lengths, rate)
+        if cache is not None and rate not in (1, cache.rate):
+            raise ValueError(f"cache was started at rate={cache.rate}, got rate={rate}")
+        return self._generate(x, lengths, cache, rate if cache is None else cache.rate)
 
     def step(self, x_t: Tensor, cache: ConvCache) -> tuple[Tensor, ConvCache]:
-        """x_t [B, d_model] -> what `forward` gives at that position, and the next cache."""
-        self._check_causal()
-        if not isinstance(cache, ConvCache):
-            raise TypeError(f"cache must come from prefill or step, got {type(cache).__name__}")
-        if (dtype := cache.streams[0].due.dtype).itemsize < 4:
-            raise TypeError(
-                f"cache must keep its precision, and it has been cast to {dtype}; "
-                "under FSDP2, give MixedPrecisionPolicy cast_forward_inputs=False"
-            )
-        check_layer_input("x_t", x_t, (cache.batch_size, self.d_model), self.conv.skip)
-        waiting, streams = list(cache.streams), []
+        """Adds one position to each row.
 
-        def convolve(
-            conv: Convolution, u: Tensor, pre: Tensor | None, post: Tensor | None
-        ) -> Tensor:
-            if not waiting or waiting[0].due.shape[1:] != u.shape:
-                raise ValueError(FOREIGN_CACHE)
-            y, stream = waiting.pop(0).advance(gated(widened(u), pre), self.backend)
-            streams.append(stream)
-            return gated(y, post).to(u.dtype)
+        Args:
+            x_t: [B, d_model]
+            cache: From this layer's `prefill` or `step`.
 
-        y_t = self._formula(x_t[:, None], convolve)[:, 0]
-        if waiting:
+        Returns:
+            What `forward` gives at that position, [B, d_model], and the next cache.
+        """
+        self._check_generation(cache, optional=False)
+        check_layer_input("x_t", x_t, (cache.batch_size, self.d_model), self._a_parameter())
+        y, cache = self._generate(x_t[:, None], None, cache, cache.rate)
+        return y[:, 0], cache
+
+    def _generate(
+        self, x: Tensor, lengths: Tensor | None, cache: ConvCache | None, rate: float
+    ) -> tuple[Tensor, ConvCache]:
+        # The output projection comes after all that a cache holds.
+        feeders = [child for name, child in self.named_children() if name != "output"]
+        origin = Origin.checked(
+            cache and cache.origin,  # type: ignore[arg-type]
+            (self.options.max_len, float(self.options.squash), self.options.smooth),
+            [tensor for child in feeders for tensor in tensors_of(child)],
+        )
+        run = Run(self.backend, rate, lengths, before=() if cache is None else cache.streams)
+        y = self._padded_formula(x, run)
+        if cache is not None and len(run.after) != len(cache.streams):
             raise ValueError(FOREIGN_CACHE)
-        return y_t, ConvCache(tuple(streams))
+        return y, ConvCache(tuple(run.after), origin, rate)
 
-    def _check_causal(self) -> None:
+    def _padded_formula(self, x: Tensor, run: Run) -> Tensor:
+        return without_padding(
+            self._formula(without_padding(x, run.lengths, 1), run), run.lengths, 1
+        )
+
+    def _check_generation(self, cache: object, optional: bool) -> None:
         if self.options.bidirectional:
             raise RuntimeError(
                 "a bidirectional layer cannot generate: it is not causal, "
                 "so each output needs inputs that have not come yet"
             )
+        if not isinstance(cache, ConvCache) and not (optional and cache is None):
+            raise TypeError(f"cache must come from prefill or step, got {type(cache).__name__}")
 
-    def _checked(self, x: Tensor, lengths: Lengths, rate: float) -> Tensor | None:
+    def _checked(self, x: Tensor, batch: int | str, lengths: Lengths, rate: float) -> Tensor | None:
         """Checks a call's arguments, and returns its lengths as a tensor."""
-        check_layer_input("x", x, ("B", "L", self.d_model), self.conv.skip)
+        check_layer_input("x", x, (batch, "L", self.d_model), self._a_parameter())
         if not 0 < rate < math.inf:
             raise ValueError(f"rate must be positive and finite, got {rate}")
         if rate != 1 and self.options.butterfly:
@@ -129,24 +160,45 @@ class ConvLayer(nn.Module):
             return None
         return checked_lengths(lengths, x.shape[0], x.shape[1], x.device)
 
+    def _a_parameter(self) -> Tensor:
+        # A pruned skip is not a parameter, and is out of date until its module is called.
+        skip = self.conv.skip
+        return skip if isinstance(skip, nn.Parameter) else next(self.conv.parameters(), skip)
+
+    def get_extra_state(self) -> Tensor:
+        """Checkpoints record Squash's threshold, since the taps depend on it."""
+        return torch.tensor(self.options.squash, dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        squash, own = float(state), self.options.squash
+        if math.isclose(squash, own, rel_tol=torch.finfo(state.dtype).eps):
+            return
+        if self.squash_given:
+            message = f"the checkpoint ran with squash={squash}, which replaces this layer's {own}"
+            warnings.warn(message, stacklevel=2)
+        options = replace(self.options, squash=squash)
+        for module in self.modules():
+            if isinstance(module, (ConvLayer, Kernel)):
+                module.options = options
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+    ) -> None:
+        key = f"{prefix}_extra_state"
+        if key not in state_dict and any(name.startswith(f"{prefix}conv.") for name in state_dict):
+            state_dict[key] = self.get_extra_state()
+            # torch keeps the version beside a state_dict, but a plain dict of tensors has lost it.
+            if not self.squash_given and metadata.get("version", 1) == 1:
+                state_dict[key].fill_(SQUASH_OF_RELEASE_0_1)
+                if "version" not in metadata:
+                    warnings.warn(
+                        "the checkpoint records no squash, so it is taken to be from release 0.1, "
+                        f"at {SQUASH_OF_RELEASE_0_1}. If not, give the layer a squash.",
+                        stacklevel=2,
+                    )
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+
     def extra_repr(self) -> str:
         return ", ".join(
             [f"{self.d_model}", *(f"{k}={v!r}" for k, v in vars(self.options).items())]
         )
-
-
-FOREIGN_CACHE = "cache comes from a layer of another kind or shape; each layer needs its own"
-
-
-def transposed(x: Tensor) -> Tensor:
-    """[B, L, D] <-> [B, D, L]. One copy is cheaper than strided reads in each pass that follows."""
-    return x.mT.contiguous()
-
-
-def without_padding(rows: Tensor, lengths: Tensor | None, time_axis: int) -> Tensor:
-    """`rows` [B, ...] with zeros from each row's length on."""
-    if lengths is None:
-        return rows
-    live = torch.arange(rows.shape[time_axis], device=rows.device) < lengths[:, None]
-    live = live[(slice(None), *[None] * (rows.ndim - 2))]
-    return rows.where(live.movedim(-1, time_axis), 0)

@@ -7,25 +7,48 @@ from torch import Tensor, nn
 
 from lswm_kernels.conv.functional import fft_conv
 from lswm_kernels.conv.layers.butterfly import Butterfly
-from lswm_kernels.conv.layers.generation import Stream
+from lswm_kernels.conv.layers.generation import FOREIGN_CACHE
 from lswm_kernels.conv.layers.kernels import FORMS
 from lswm_kernels.conv.layers.options import ConvOptions
-from lswm_kernels.conv.layers.precision import widened
 from lswm_kernels.conv.layers.resampling import resample
+from lswm_kernels.conv.reference import for_each_channel
+from lswm_kernels.conv.stream import Stream, gated
+from lswm_kernels.tensors import widened
+
+
+class Run:
+    """How one call of a layer runs its convolutions.
+
+    When the layer generates, each convolution in turn takes its stream from `before`, unless the
+    sequence is new, and adds its next stream to `after`.
+    """
+
+    def __init__(
+        self,
+        backend: str | None = None,
+        rate: float = 1.0,
+        lengths: Tensor | None = None,
+        resets: Tensor | None = None,
+        before: tuple[Stream, ...] | None = None,
+    ) -> None:
+        self.backend, self.rate, self.lengths, self.resets = backend, rate, lengths, resets
+        self.before = before
+        self.after: list[Stream] = []
 
 
 class Convolution(nn.Module):
-    """post_gate · (K ∗ z + skip · z) with z = u · pre_gate, on rows [B, ..., H, L]."""
+    """post_gate · (K ∗ z + skip · z) with z = u · pre_gate, on rows [B, H, L].
 
-    def __init__(
-        self, channels: int, options: ConvOptions, skip_std: float, **factory: Any
-    ) -> None:
+    H may be any multiple of `filters`; neighbouring channels then share a kernel and a skip.
+    """
+
+    def __init__(self, filters: int, options: ConvOptions, skip_std: float, **factory: Any) -> None:
         super().__init__()
         self.skip_std = skip_std
         form = FORMS[options.kernel]
-        self.skip = nn.Parameter(torch.empty(channels, **factory))
-        self.kernel = form(channels, options, **factory)
-        self.reverse_kernel = form(channels, options, **factory) if options.bidirectional else None
+        self.skip = nn.Parameter(torch.empty(filters, **factory))
+        self.kernel = form(filters, options, **factory)
+        self.reverse_kernel = form(filters, options, **factory) if options.bidirectional else None
         self.butterfly = Butterfly(options.max_len, **factory) if options.butterfly else None
         self.reset_parameters()
 
@@ -45,48 +68,52 @@ class Convolution(nn.Module):
         pre_gate: Tensor | None = None,
         post_gate: Tensor | None = None,
         *,
-        rate: float = 1.0,
-        backend: str | None = None,
+        run: Run,
     ) -> Tensor:
-        if self.butterfly is None:
-            return self._fused(u, pre_gate, post_gate, *self.taps(rate, u.shape[-1]), backend)
-        z = gated(widened(u), pre_gate)
-        y = self.butterfly(z.flatten(0, -3), *self.taps()).unflatten(0, u.shape[:-2])
-        return gated(y + self.skip[:, None] * z, post_gate).to(u.dtype)
-
-    def prefill(
-        self,
-        u: Tensor,
-        pre_gate: Tensor | None,
-        post_gate: Tensor | None,
-        lengths: Tensor | None,
-        rate: float,
-        backend: str | None,
-    ) -> tuple[Tensor, Stream]:
-        kernel, _ = self.taps(rate)
-        stream = Stream.after(gated(widened(u), pre_gate), lengths, kernel, self.skip, backend)
-        return self._fused(u, pre_gate, post_gate, kernel, None, backend), stream
-
-    def _fused(
-        self,
-        u: Tensor,
-        pre_gate: Tensor | None,
-        post_gate: Tensor | None,
-        kernel: Tensor,
-        reverse_kernel: Tensor | None,
-        backend: str | None,
-    ) -> Tensor:
-        y = fft_conv(
-            u.flatten(0, -3),
+        if run.before:
+            return self._continued(u, pre_gate, post_gate, run)
+        if self.butterfly is not None:
+            z, (kernel, reverse_kernel) = gated(widened(u), pre_gate), self.taps()
+            y = self.butterfly(z, kernel, reverse_kernel, run.resets)
+            return gated(y + for_each_channel(self.skip, u.shape[1])[:, None] * z, post_gate).to(
+                u.dtype
+            )
+        generates, skip = run.before is not None, widened(self.skip)
+        kernel, reverse_kernel = self.taps(run.rate, None if generates else u.shape[2])
+        if generates:
+            z = gated(widened(u), pre_gate)
+            run.after.append(Stream.after(z, run.lengths, kernel, skip.clone(), run.backend))
+        return fft_conv(
+            u,
             kernel,
-            widened(self.skip),
-            pre_gate=None if pre_gate is None else pre_gate.flatten(0, -3),
-            post_gate=None if post_gate is None else post_gate.flatten(0, -3),
+            skip,
+            pre_gate=pre_gate,
+            post_gate=post_gate,
             reverse_kernel=reverse_kernel,
-            backend=backend,
+            resets=run.resets,
+            channel_major=True,
+            backend=run.backend,
         )
-        return y.unflatten(0, u.shape[:-2])
 
+    def _continued(
+        self, u: Tensor, pre_gate: Tensor | None, post_gate: Tensor | None, run: Run
+    ) -> Tensor:
+        assert run.before
+        stream = run.before[len(run.after)] if len(run.after) < len(run.before) else None
+        if stream is None or stream.due.shape[1:3] != u.shape[:2] or not self._made(stream):
+            raise ValueError(FOREIGN_CACHE)
+        y, stream = stream.extend(gated(widened(u), pre_gate), run.lengths, run.backend)
+        run.after.append(stream)
+        return gated(y, post_gate).to(u.dtype)
 
-def gated(rows: Tensor, gate: Tensor | None) -> Tensor:
-    return rows if gate is None else rows * gate
+    def _made(self, stream: Stream) -> bool:
+        """A check of the few values that are always at hand, for the changes that `Origin` misses.
+
+        Offloaded weights cannot be read in advance, and some optimisers write without counting.
+        """
+        skip, stored = widened(self.skip), stream.skip
+        assert stored is not None
+        if (skip.shape, skip.dtype, skip.device) != (stored.shape, stored.dtype, stored.device):
+            return False
+        # A cache from release 0.1 has its skip only as a rounded difference.
+        return skip.is_meta or torch.equal(skip, stored) or torch.allclose(skip, stored, 0, 1e-6)

@@ -1,136 +1,108 @@
-"""An exact causal convolution, one position at a time, at O(log² K) amortised cost a step.
-
-This is the tiling of Flash Inference (arXiv 2410.12982) and FutureFill (arXiv 2410.03766): after
-step i, with U the largest power of two that divides i, one FFT adds the last U inputs' share to the
-next U outputs. Here the tiles are a stack that merges like the digits of a binary counter, and no
-tensor is ever changed in place. So an old cache stays valid, branches share memory, and autograd
-differentiates through steps.
-"""
+"""`ConvCache`, and how a layer tells whether a cache is its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from lswm_kernels.conv.functional import fft_conv
-from lswm_kernels.conv.layers.precision import widened, without_autocast
+from lswm_kernels._torch_compat import needs_dispatcher, write_count
+from lswm_kernels.conv.stream import Stream, Tile
 
-# The smallest tile. Within it, adding each input's share directly is cheaper than a transform.
-CHUNK = 32
-
-
-class Tile(NamedTuple):
-    """U consecutive inputs, and what they and all before them add to the next U outputs."""
-
-    inputs: Tensor  # [B, ..., H, U]
-    share: Tensor  # [B, ..., H, U]
+FOREIGN_CACHE = (
+    "cache was made with other weights: it comes from another layer, or this layer's weights have "
+    "changed since. Each layer needs its own cache, and a new prefill after any change."
+)
 
 
-class Stream(NamedTuple):
-    """One convolution part-way through a sequence."""
+class Origin(NamedTuple):
+    """What made a cache: a layer's weights, and the options that turn those into taps."""
 
-    taps: Tensor  # [H, K]
-    chunk_taps: Tensor  # [CHUNK, 1, ..., H, 1]: the first taps, with the skip added to tap 0
-    # Oldest first, each at most half as long as the one before. The first spans the whole kernel,
-    # so nothing older matters.
-    tiles: tuple[Tile, ...]
-    chunk: tuple[Tensor, ...]  # the inputs since the last tile, each [B, ..., H, 1]
-    due: Tensor  # [CHUNK − len(chunk), B, ..., H, 1]: the chunk's remaining outputs, so far
+    options: tuple[Any, ...]
+    checksums: tuple[Tensor, ...]
+    # Each weight's address and count of writes. While they stand, the checksums still hold.
+    stamps: tuple[tuple[int, int | None], ...]
 
-    @classmethod
-    def after(
-        cls, prompt: Tensor, lengths: Tensor | None, taps: Tensor, skip: Tensor, backend: str | None
-    ) -> "Stream":
-        """The stream that follows `prompt` [B, ..., H, L], whose rows end at `lengths`."""
-        span = max(CHUNK, 1 << (taps.shape[1] - 2).bit_length())
-        history = last_positions(prompt, lengths, span)
-        share = future_share(history, taps, backend)
-        first = torch.cat([taps[:, :1] + skip[:, None], pad(taps[:, 1:CHUNK], (0, CHUNK))], 1)
-        chunk_taps = by_position(first).view(CHUNK, *[1] * (prompt.ndim - 2), -1, 1)
-        return cls(taps.clone(), chunk_taps, (Tile(history, share),), (), by_position(share))
-
-    def advance(self, z: Tensor, backend: str | None) -> tuple[Tensor, "Stream"]:
-        """The output for the next input z [B, ..., H, 1], and the stream after it."""
-        due = torch.addcmul(self.due, self.chunk_taps[: CHUNK - len(self.chunk)], z)
-        chunk = (*self.chunk, z.clone())  # the caller may reuse its buffer
-        if len(chunk) < CHUNK:
-            return due[0], Stream(self.taps, self.chunk_taps, self.tiles, chunk, due[1:])
-        tiles = self.tiles_with(torch.stack(chunk).transpose(0, -1)[0], backend)
-        return due[0], Stream(self.taps, self.chunk_taps, tiles, (), by_position(tiles[-1].share))
-
-    def tiles_with(self, inputs: Tensor, backend: str | None) -> tuple[Tile, ...]:
-        """The stack after a full chunk, which merges with the tiles that it carries into."""
-        first, *rest = self.tiles
-        merged, size = [inputs], CHUNK
-        while rest and rest[-1].inputs.shape[-1] == size:
-            merged.insert(0, rest.pop().inputs)
-            size *= 2
-        inputs = torch.cat(merged, -1)
-        share = future_share(inputs, self.taps, backend)
-        if size == first.inputs.shape[-1]:
-            return (Tile(inputs, share),)
-        # The new tile starts where the one before it ends, so it takes that share's second stretch.
-        earlier = (rest[-1] if rest else first).share[..., size : 2 * size]
-        return (first, *rest, Tile(inputs, share + earlier))
-
-    def select(self, rows: Tensor) -> "Stream":
-        return self._replace(
-            tiles=tuple(Tile(tile.inputs[rows], tile.share[rows]) for tile in self.tiles),
-            chunk=tuple(z[rows] for z in self.chunk),
-            due=self.due[:, rows],
-        )
+    @staticmethod
+    def checked(
+        earlier: "Origin | None", options: tuple[Any, ...], weights: list[Tensor]
+    ) -> "Origin | None":
+        """The origin of these weights. It raises if that differs from `earlier`."""
+        if earlier is not None and earlier.options != options:
+            raise ValueError(FOREIGN_CACHE)
+        if needs_dispatcher(weights):  # offloaded, sharded or traced: there are no values to read
+            return earlier
+        stamps = tuple([(weight.data_ptr(), write_count(weight)) for weight in weights])
+        if earlier is not None and earlier.stamps == stamps:
+            return earlier
+        checksums = tuple(map(_checksum, weights))
+        if earlier is not None and not _all_equal(earlier.checksums, checksums):
+            raise ValueError(FOREIGN_CACHE)
+        return Origin(options, checksums, stamps)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+def _checksum(weight: Tensor) -> Tensor:
+    """Each row's and each column's sum, with the bits read as integers: exact on any device."""
+    matrix = torch.atleast_2d(weight.detach()).flatten(1).contiguous()
+    words = matrix.view(torch.int16 if weight.element_size() > 1 else torch.int8).int()
+    return torch.cat([words.sum(0, dtype=torch.int32), words.sum(1, dtype=torch.int32)])
+
+
+def _all_equal(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    pairs = zip(these, those, strict=False)
+    return len(these) == len(those) and all(torch.equal(a.to(b.device), b) for a, b in pairs)
+
+
 class ConvCache:
-    """Where a layer stands in a batch of sequences: `prefill` makes one and `step` the next.
+    """Where a layer stands in a batch of sequences. `prefill` and `step` return one.
 
-    A cache never changes, so it can be stepped from any number of times. It holds the kernels as
-    they were at `prefill`: after the weights change, prefill again.
+    A cache never changes, so it can be continued any number of times. Only a layer with the weights
+    that made it takes it. `torch.save` stores it and `torch.load` accepts it.
     """
 
-    streams: tuple[Stream, ...]
+    def __init__(self, streams: tuple[Stream, ...], origin: Origin | None, rate: float) -> None:
+        self.streams = streams  # one for each of the layer's convolutions
+        self.origin = origin
+        self.rate = rate
 
     @property
     def batch_size(self) -> int:
-        return self.streams[0].due.shape[1]
+        return self.streams[0].batch_size
 
     def select(self, rows: Tensor | Sequence[int]) -> "ConvCache":
         """The cache of these rows of the batch, given as indices (repeats allowed) or as a mask."""
-        if not isinstance(rows, Tensor):  # on the CPU, where a wrong index raises at once
-            rows = torch.tensor(rows, dtype=None if len(rows) else torch.int64, device="cpu")
-        if rows.ndim != 1:
-            raise ValueError(f"rows must be one-dimensional, got shape {list(rows.shape)}")
-        every_row = torch.arange(self.batch_size, device=rows.device)
-        indices = every_row[rows].to(self.streams[0].due.device)
-        return ConvCache(tuple(stream.select(indices) for stream in self.streams))
+        return ConvCache(
+            tuple(stream.select(rows) for stream in self.streams), self.origin, self.rate
+        )
 
     def __repr__(self) -> str:
         return f"ConvCache(batch_size={self.batch_size})"
 
-
-def future_share(inputs: Tensor, taps: Tensor, backend: str | None) -> Tensor:
-    """What U inputs [B, ..., H, U] add to the U outputs that follow them."""
-    size = inputs.shape[-1]
-    # Those outputs use delays 1 to 2U − 1 only, so a circle of 2U points spoils none of them.
-    rows = pad(inputs, (0, size)).flatten(0, -3)
-    with without_autocast(rows):
-        circle = fft_conv(rows, taps[:, : 2 * size], circular=True, backend=backend)
-    return circle[..., size:].unflatten(0, inputs.shape[:-2])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        origin, streams = state.get("origin"), state["streams"]
+        self.origin = origin and origin._replace(stamps=())  # addresses mean nothing by now
+        self.rate = state.get("rate", 1.0)
+        self.streams = streams if "origin" in state else tuple(map(_from_release_0_1, streams))
 
 
-def last_positions(rows: Tensor, lengths: Tensor | None, count: int) -> Tensor:
-    """[B, ..., L] -> [B, ..., count]: the end of each row, after zeros if the row is shorter."""
-    if lengths is None:
-        tail = widened(rows[..., -count:])
-        return pad(tail, (count - tail.shape[-1], 0))
-    places = lengths.view(-1, *[1] * (rows.ndim - 1)) + torch.arange(count, device=rows.device)
-    return widened(pad(rows, (count, 0)).take_along_dim(places, -1))
+def _from_release_0_1(stream: Stream) -> Stream:
+    """Those kept no skip of their own, and had a head's channels as [head_dim, head_dim, heads]."""
+
+    def by_head(rows: Tensor, first: int) -> Tensor:
+        return rows.movedim(-2, first).flatten(first, -2)
+
+    chunk_taps = stream.chunk_taps.expand(-1, 1, *stream.due.shape[2:])
+    return Stream(
+        taps=stream.taps,
+        chunk_taps=by_head(chunk_taps, 2),
+        tiles=tuple(Tile(by_head(tile.inputs, 1), by_head(tile.share, 1)) for tile in stream.tiles),
+        chunk=tuple(by_head(z, 1) for z in stream.chunk),
+        due=by_head(stream.due, 2),
+        skip=stream.chunk_taps[0].flatten() - stream.taps[:, 0],
+    )
 
 
-def by_position(rows: Tensor) -> Tensor:
-    """[..., U] -> [CHUNK, ..., 1]: the first chunk, with each position's values side by side."""
-    return rows[None, ..., :CHUNK].transpose(0, -1).contiguous()
+# Release 0.1 stored streams and tiles under this module's name.
+torch.serialization.add_safe_globals(
+    [ConvCache, Origin, (Stream, f"{__name__}.Stream"), (Tile, f"{__name__}.Tile")]
+)

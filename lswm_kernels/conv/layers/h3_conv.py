@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lswm_kernels.conv.in_place import by_head, split_channels
 from lswm_kernels.conv.layers import safari
-from lswm_kernels.conv.layers.base import ConvLayer, Convolve, transposed
-from lswm_kernels.conv.layers.convolution import Convolution
-from lswm_kernels.conv.layers.options import DEFAULT_SQUASH, ConvOptions, Form, Init, Smooth
+from lswm_kernels.conv.layers.base import ConvLayer
+from lswm_kernels.conv.layers.convolution import Convolution, Run
+from lswm_kernels.conv.layers.options import ConvOptions, Form, Init, Smooth
+from lswm_kernels.conv.stream import without_padding
 from lswm_kernels.validation import check_count
 
 # The skips start as small as a tap. At 1, as in safari, each position's own q·k·v drowns what the
@@ -20,8 +22,11 @@ SKIP_STD = 0.02
 class H3Conv(ConvLayer):
     """Projects to q, k and v, convolves k, and reads the convolved k vᵀ of each head with q.
 
-    Head j covers features j·head_dim to (j + 1)·head_dim, and has one kernel for all entries of its
-    k vᵀ; work and memory grow in proportion to `head_dim`. The other arguments are `LongConv`'s.
+    Args:
+        head_dim: Features in a head. Head j covers features j·head_dim to (j + 1)·head_dim, and has
+            one kernel for all entries of its k vᵀ, so work and memory grow in proportion.
+
+    The other arguments are those of `LongConv`.
     """
 
     def __init__(
@@ -31,7 +36,7 @@ class H3Conv(ConvLayer):
         *,
         head_dim: int = 1,
         bidirectional: bool = False,
-        squash: float = DEFAULT_SQUASH,
+        squash: float | None = None,
         smooth: Smooth | None = None,
         kernel_dropout: float = 0.0,
         init: Init = "geometric",
@@ -42,14 +47,21 @@ class H3Conv(ConvLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         options = ConvOptions(
-            max_len, bidirectional, squash, smooth, kernel_dropout, init, kernel, butterfly
+            max_len,
+            bidirectional,
+            0 if squash is None else squash,
+            smooth,
+            kernel_dropout,
+            init,
+            kernel,
+            butterfly,
         )
-        super().__init__(d_model, options, backend)
+        super().__init__(d_model, options, backend, squash_given=squash is not None)
         check_count("head_dim", head_dim)
         if d_model % head_dim:
             raise ValueError(f"head_dim must divide d_model = {d_model}, got {head_dim}")
         self.head_dim = head_dim
-        self.qkv = nn.Linear(d_model, 3 * d_model, device=device, dtype=dtype)
+        self.qkv = ChannelMajorLinear(d_model, 3 * d_model, device=device, dtype=dtype)
         self.key_conv = Convolution(d_model, options, SKIP_STD, device=device, dtype=dtype)
         self.conv = Convolution(d_model // head_dim, options, SKIP_STD, device=device, dtype=dtype)
         self.output = nn.Linear(d_model, d_model, device=device, dtype=dtype)
@@ -60,23 +72,37 @@ class H3Conv(ConvLayer):
     ) -> "H3Conv":
         """The layer that a HazyResearch/safari `H3Conv` checkpoint describes.
 
-        Give the `squash` (safari's `lam`) and `smooth` that it trained with: it records neither.
+        Args:
+            state_dict: One layer's tensors, with any prefix removed from the keys. They set the
+                sizes, the direction, the device and the dtype.
+            squash: safari's `lam`, which a checkpoint does not record.
+            options: Further arguments of this class, such as the `smooth` that it trained with.
         """
-        return safari.load(cls, safari.h3_conv_weights(state_dict), squash=squash, **options)
+        return safari.load(cls, safari.h3_conv_weights(state_dict), squash, **options)
 
-    def _formula(self, x: Tensor, convolve: Convolve) -> Tensor:
-        q, k, v = transposed(self.qkv(x)).chunk(3, 1)
-        k = convolve(self.key_conv, k, None, None)
+    def _formula(self, x: Tensor, run: Run) -> Tensor:
+        # From one projection to the other, rows are shaped [B, H, L] and laid out as [H, B, L].
+        qkv = self.qkv(x).mT
+        if self.options.bidirectional:  # the bias has filled the padding again
+            qkv = without_padding(qkv, run.lengths, 2)
+        q, k, v = split_channels(qkv, 3)
+        k = self.key_conv(k, run=run)
         if self.head_dim == 1:
-            return self.output(transposed(convolve(self.conv, k, v, q)))
-        q, k, v = (self._by_head(rows) for rows in (q, k, v))
-        memory = convolve(self.conv, k[:, :, None] * v[:, None], None, None)
-        y = (q[:, :, None] * memory).sum(1, dtype=memory.dtype)
-        return self.output(y.permute(0, 3, 2, 1).flatten(2))
-
-    def _by_head(self, rows: Tensor) -> Tensor:
-        """[B, d_model, L] -> [B, head_dim, heads, L], so that heads are the channels."""
-        return rows.unflatten(1, (-1, self.head_dim)).transpose(1, 2).contiguous()
+            return self.output(self.conv(k, v, q, run=run).mT)
+        outer = by_head(k, self.head_dim, 2) * by_head(v, self.head_dim, 1)
+        memory = self.conv(outer.flatten(0, 2).transpose(0, 1), run=run)
+        memory = memory.transpose(0, 1).unflatten(0, outer.shape[:3])
+        y = (memory * by_head(q, self.head_dim, 2)).sum(1, dtype=memory.dtype)
+        return self.output(y.flatten(0, 1).permute(1, 2, 0))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, head_dim={self.head_dim}"
+
+
+class ChannelMajorLinear(nn.Linear):
+    """An `nn.Linear` whose output [..., features] lies in memory with the features outermost."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        columns = input.reshape(-1, self.in_features).T
+        y = torch.addmm(self.bias[:, None], self.weight, columns)
+        return y.T.view(*input.shape[:-1], self.out_features)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear, softshrink
 
+from lswm_kernels.autocast import without_autocast
 from lswm_kernels.conv.layers.options import ConvOptions
-from lswm_kernels.conv.layers.precision import widened, without_autocast
 from lswm_kernels.conv.layers.regularizers import SMOOTHERS
-from lswm_kernels.tensors import assign
+from lswm_kernels.tensors import assign, widened
 
 
 class Kernel(nn.Module):
@@ -33,7 +33,8 @@ class Kernel(nn.Module):
         if self.options.smooth is not None:
             taps = SMOOTHERS[self.options.smooth](taps)
         # At a threshold of 0, softshrink would still deny a gradient to taps that are exactly 0.
-        return softshrink(taps, self.options.squash) if self.options.squash else taps
+        # The result is never the parameter itself, which FSDP may free and a cache must not follow.
+        return softshrink(taps, self.options.squash) if self.options.squash else taps.clone()
 
     def raw_taps(self, count: int) -> Tensor:
         raise NotImplementedError
@@ -61,7 +62,7 @@ class DirectKernel(Kernel):
         else:
             taps *= 0.002
         assign(self.weight, taps)
-        if not taps.is_meta and not self.regularized(taps).any():
+        if self.options.squash and not taps.is_meta and not self.regularized(taps).any():
             warnings.warn(
                 f"squash={self.options.squash} zeroes every initial tap, and a zeroed tap gets no "
                 "gradient: this kernel will never learn. Lower squash.",
@@ -70,7 +71,8 @@ class DirectKernel(Kernel):
 
     def raw_taps(self, count: int) -> Tensor:
         # A slice would tie an exported model to lengths on one side of max_len.
-        return widened(self.weight if torch.compiler.is_exporting() else self.weight[:, :count])
+        whole = torch.compiler.is_exporting() or count == self.options.max_len
+        return widened(self.weight if whole else self.weight[:, :count])
 
 
 class ImplicitKernel(Kernel):

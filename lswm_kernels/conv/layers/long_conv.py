@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, glu
+from torch.nn.functional import glu
 
+from lswm_kernels.conv.in_place import joined_gelu
 from lswm_kernels.conv.layers import safari
-from lswm_kernels.conv.layers.base import ConvLayer, Convolve, transposed
-from lswm_kernels.conv.layers.convolution import Convolution
-from lswm_kernels.conv.layers.options import DEFAULT_SQUASH, ConvOptions, Form, Init, Smooth
+from lswm_kernels.conv.layers.base import ConvLayer
+from lswm_kernels.conv.layers.convolution import Convolution, Run
+from lswm_kernels.conv.layers.options import ConvOptions, Form, Init, Smooth, convolution_names
+from lswm_kernels.validation import check_count
 
 
 class LongConv(ConvLayer):
@@ -19,25 +21,32 @@ class LongConv(ConvLayer):
     Args:
         d_model: The width of the input and of the output.
         max_len: The kernel's length. The input may be shorter or longer.
+        channels: Kernels for each feature. Their results lie side by side for the linear layer.
         bidirectional: Add a second kernel over later positions. The layer is causal without it.
-        squash: Shrink every tap towards 0 by this much; 0 turns it off.
+        squash: Shrink every tap towards 0 by this much. A tap that it zeroes stops learning. The
+            default is 0, until a checkpoint is loaded that ran with another.
         smooth: Before squashing, smooth the kernel over "time" or over "frequency".
         kernel_dropout: The chance that training drops a tap.
-        init: "geometric" gives each channel its own decay; "random" gives all the same reach.
+        init: "geometric" gives each feature its own decay; "random" gives all the same reach.
         kernel: "direct" learns every tap. "implicit" computes the taps with a small network,
             whose size does not depend on `max_len`.
         butterfly: Learn the FFT's own matrices too. It needs `bidirectional`.
         dropout: The chance that training drops a value after the GELU.
         backend: Passed to `fft_conv`.
+        device: As in `torch.nn`.
+        dtype: As in `torch.nn`. Taps and transforms are fp32 in a 16-bit layer.
     """
+
+    channels = 1  # for layers that release 0.1 pickled
 
     def __init__(
         self,
         d_model: int,
         max_len: int,
         *,
+        channels: int = 1,
         bidirectional: bool = False,
-        squash: float = DEFAULT_SQUASH,
+        squash: float | None = None,
         smooth: Smooth | None = None,
         kernel_dropout: float = 0.0,
         init: Init = "geometric",
@@ -49,12 +58,22 @@ class LongConv(ConvLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         options = ConvOptions(
-            max_len, bidirectional, squash, smooth, kernel_dropout, init, kernel, butterfly
+            max_len,
+            bidirectional,
+            0 if squash is None else squash,
+            smooth,
+            kernel_dropout,
+            init,
+            kernel,
+            butterfly,
         )
-        super().__init__(d_model, options, backend)
-        self.conv = Convolution(d_model, options, skip_std=1.0, device=device, dtype=dtype)
+        super().__init__(d_model, options, backend, squash_given=squash is not None)
+        check_count("channels", channels)
+        self.channels = channels
+        for name in convolution_names(channels):
+            self.add_module(name, Convolution(d_model, options, 1.0, device=device, dtype=dtype))
         self.dropout = nn.Dropout(dropout)
-        self.output = nn.Linear(d_model, 2 * d_model, device=device, dtype=dtype)
+        self.output = nn.Linear(channels * d_model, 2 * d_model, device=device, dtype=dtype)
 
     @classmethod
     def from_safari(
@@ -62,10 +81,21 @@ class LongConv(ConvLayer):
     ) -> "LongConv":
         """The layer that a HazyResearch/safari `LongConv` checkpoint describes.
 
-        Give the `squash` (safari's `lam`) and `smooth` that it trained with: it records neither.
+        Args:
+            state_dict: One layer's tensors, with any prefix removed from the keys. They set the
+                sizes, the direction, the device and the dtype.
+            squash: safari's `lam`, which a checkpoint does not record.
+            options: Further arguments of this class, such as the `smooth` that it trained with.
         """
-        return safari.load(cls, safari.long_conv_weights(state_dict), squash=squash, **options)
+        weights = safari.long_conv_weights(state_dict)
+        return safari.load(cls, weights, squash, **{"channels": len(state_dict["D"]), **options})
 
-    def _formula(self, x: Tensor, convolve: Convolve) -> Tensor:
-        y = transposed(convolve(self.conv, transposed(x), None, None))
-        return glu(self.output(self.dropout(gelu(y))))
+    def _formula(self, x: Tensor, run: Run) -> Tensor:
+        # A CPU transposes x in cache as it goes. On a GPU, one copy serves all the passes.
+        u = x.mT if x.is_cpu else x.mT.contiguous()
+        convolutions = (getattr(self, name) for name in convolution_names(self.channels))
+        y = joined_gelu([conv(u, run=run).transpose(0, 1) for conv in convolutions])
+        return glu(self.output(self.dropout(y.permute(1, 2, 0))))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, channels={self.channels}"

@@ -11,9 +11,6 @@ Smooth = Literal["time", "frequency"]
 Init = Literal["geometric", "random"]
 Form = Literal["direct", "implicit"]
 
-# The low end of the published range, since a tap that starts within it never learns.
-DEFAULT_SQUASH = 0.001
-
 
 @dataclass(frozen=True)
 class ConvOptions:
@@ -45,3 +42,8 @@ class ConvOptions:
                 "butterfly=True needs bidirectional=True: once its matrices have trained, "
                 "every output reads later inputs, so the layer cannot be causal"
             )
+
+
+def convolution_names(channels: int) -> list[str]:
+    """`LongConv` has a convolution for each of its channels."""
+    return ["conv", *(f"conv_{channel}" for channel in range(1, channels))]

@@ -4,24 +4,28 @@ from unittest import mock
 
 import torch
 
-from lswm_kernels.conv.backends import cuda
-from lswm_kernels.conv.backends.contract import Gradients, Operands
+from lswm_kernels.conv.backends.contract import Call, Gradients
+from lswm_kernels.conv.backends.cuda import backend
 from lswm_kernels.runtime.cuda import driver
 from tests.harness.gpu import emulate
 
 
-def launches(limits, shape, taps=None, dtype=torch.bfloat16, circular=False):
+def launches(
+    limits, shape, taps=None, dtype=torch.bfloat16, circular=False, sharers=1, packed=False
+):
     """(kernel, blocks, arguments) of each launch, forward and then backward, with both gates."""
     rows = torch.empty(shape, dtype=dtype, device="meta")
-    kernel = torch.empty(shape[1], taps or shape[2], device="meta")
-    tensors, made = (rows, kernel, None, rows, rows, None), []
+    kernel = torch.empty(shape[1] // sharers, taps or shape[2], device="meta")
+    skip = torch.empty(shape[1], device="meta")
+    resets = torch.zeros(shape[0], shape[2], dtype=torch.bool) if packed else None
+    tensors, made = (rows, kernel, skip, rows, rows, None), []
 
     def record(kernel, device, blocks, arguments):
         made.append((kernel, blocks, arguments))
 
     with emulate(limits), mock.patch.object(driver, "launch", record):
-        cuda.forward(Operands(*tensors), circular, rows)
-        cuda.backward(Operands(*tensors), circular, rows, Gradients(*tensors))
+        backend.forward(Call(*tensors, circular, resets), rows)
+        backend.backward(Call(*tensors, circular, resets), rows, Gradients(*tensors))
     return made
 
 

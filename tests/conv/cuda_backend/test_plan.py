@@ -1,33 +1,43 @@
 """Launch plans, for calls too large to run."""
 
-import random
-
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from lswm_kernels.conv.backends.cuda.arguments import Gated
 from lswm_kernels.conv.backends.cuda.plan import MAX_LENGTH, Problem, make_plan
 from tests.conv.cuda_backend.dry_run import kernels, launches
 from tests.harness.targets import H100, NVIDIA, RTX_4090
 
 each_gpu = pytest.mark.parametrize("limits", NVIDIA, ids=lambda limits: f"sm_{limits.arch}")
+POWERS_AND_NEIGHBOURS = [2**log + step for log in range(1, 23) for step in (-1, 0, 1)][:-1]
 
 
-@each_gpu
-def test_windows_cover_the_row_and_hold_all_that_it_reads(limits):
-    draw = random.Random(0)
-    edges = [2**log + step for log in range(1, 23) for step in (-1, 0, 1)][:-1]
-    for length in edges + [int(MAX_LENGTH ** draw.random()) for _ in range(300)]:
-        circular, backward = draw.random() < 0.5, draw.random() < 0.5
-        behind = draw.choice([length, int(length ** draw.random())]) - 1
-        ahead = draw.choice([0, draw.randint(0, length - 1 - circular * behind)])
-        plan = make_plan(Problem(8, 8, length, behind, ahead, circular, backward), limits)
-        (per_row, hop, lead), size = plan.windows, 2 << plan.log_size
-        assert (per_row - 1) * hop < length <= per_row * hop
-        before, after = (ahead, behind) if backward else (behind, ahead)
-        if plan.owns_whole_rows and lead == 0:
-            assert not circular and length + max(before, after) <= size
-        else:
-            assert before <= lead and lead + hop + after <= size and hop % 2 == lead % 2 == 0
+@st.composite
+def problems(draw):
+    length = draw(st.sampled_from(POWERS_AND_NEIGHBOURS) | st.integers(1, MAX_LENGTH))
+    circular, backward, own_skips = (draw(st.booleans()) for _ in range(3))
+    behind = draw(st.just(length - 1) | st.integers(0, length - 1))
+    ahead = draw(st.integers(0, length - 1 - circular * behind))
+    rows, filters = draw(st.integers(1, 2**32)), draw(st.integers(1, 4096))
+    return Problem(rows, filters, length, behind, ahead, circular, backward, own_skips=own_skips)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(problems(), st.sampled_from(NVIDIA))
+def test_windows_cover_the_row_and_hold_all_that_it_reads(problem, limits):
+    plan, length = make_plan(problem, limits), problem.length
+    (per_row, hop, lead, *_), size = plan.windows, 2 << plan.log_size
+    assert (per_row - 1) * hop < length <= per_row * hop
+    before, after = problem.lookbehind, problem.lookahead
+    before, after = (after, before) if problem.backward else (before, after)
+    if plan.owns_whole_rows and lead == 0:
+        assert not problem.circular and length + max(before, after) <= size
+    else:
+        assert before <= lead and lead + hop + after <= size and hop % 2 == lead % 2 == 0
+    assert 1 <= plan.group_rows <= problem.rows and 1 <= plan.group_filters <= problem.filters
+    assert plan.group_rows * per_row <= 2**24
 
 
 @pytest.mark.parametrize("length", [512, 1000, 2048, 16384])
@@ -80,3 +90,21 @@ def test_huge_calls_stay_within_scratch_and_grid_limits(limits, shape, taps):
             <= 2**21 * limits.multiprocessors * 1.5
         )
         assert all(0 <= x.value <= 2**24 for x in arguments if hasattr(x, "value"))
+
+
+@each_gpu
+@pytest.mark.parametrize("shape", [(8, 48, 2**15), (1, 96, 2**17), (33, 2, 2**18)], ids=str)
+def test_the_three_pass_forms_scratch_fits_in_l2(limits, shape):
+    """The inner pass has all of it at once: the pieces, the spectra and the partial sums."""
+    sizes = []
+    for kernel, _, arguments in launches(limits, shape):
+        pieces = {x.rows.data for x in arguments if isinstance(x, Gated) and x.present}
+        others = {x for x in arguments if isinstance(x, torch.Tensor)}
+        if kernel.name in ("conv_forward", "conv_backward"):
+            sizes.append(sum(x.nbytes for x in pieces | others))
+    assert 0.5 < max(sizes) / limits.l2_cache <= 0.75
+
+
+def test_a_shared_filter_is_transformed_once():
+    spectrum, forward, *_ = launches(H100, (1, 4096, 2048), sharers=16)
+    assert spectrum[1] == 256 and forward[0].name == "conv_forward"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.conv.problems import OPTIONAL, ROWS, Backend, random_problem
+from tests.conv.problems import ROWS, Backend, random_problem
 from tests.harness.gpu import emulate
 from tests.harness.targets import H100, RTX_4090
 
@@ -98,9 +98,11 @@ def test_one_gradient_alone_across_warps(cuda, batch, length, wanted):
 
 
 @pytest.mark.emulated
-def test_cuda_takes_samples_and_channels_in_groups():
-    kernels = check_emulated(random_problem(7, 2, 2**15).without(*OPTIONAL))
-    counts = {
-        name: sum(k.name == f"conv_{name}" for k in kernels) for name in ("merge_taps", "forward")
-    }
-    assert counts == {"merge_taps": 2, "forward": 4}
+@pytest.mark.parametrize("packed", [False, True])
+def test_cuda_takes_rows_and_filters_in_groups(packed):
+    """Each filter has four rows, and the cache has room for a spectrum and three of them."""
+    problem = random_problem(1, 8, 2**15).shared(2)
+    problem = problem.packed([7, 2**15 - 7]) if packed else problem
+    kernels = check_emulated(problem, replace(H100, l2_cache=3 * 2**19))
+    assert sum(kernel.name == "conv_merge_taps" for kernel in kernels) == 2
+    assert sum(kernel.name == "conv_forward" for kernel in kernels) == 4 + packed

@@ -13,6 +13,7 @@ FP64 = 1e-12
 
 KINDS = {
     "longconv": lambda *args, **options: LongConv(WIDTH, *args, **options),
+    "longconv_channels": lambda *args, **options: LongConv(WIDTH, *args, channels=2, **options),
     "h3": lambda *args, **options: H3Conv(WIDTH, *args, **options),
     "h3_heads": lambda *args, **options: H3Conv(WIDTH, *args, head_dim=2, **options),
 }
@@ -69,7 +70,8 @@ def formula(layer, x):
         return value @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
 
     if isinstance(layer, LongConv):
-        y = gelu(torch.einsum("hts,bsh->bth", mixing("conv"), x))
+        names = ["conv", "conv_1", "conv_2"][: layer.channels]
+        y = gelu(torch.cat([torch.einsum("hts,bsh->bth", mixing(name), x) for name in names], 2))
         value, gate = linear("output", y).chunk(2, -1)
         return value * gate.sigmoid()
     q, k, v = linear("qkv", x).chunk(3, -1)

@@ -34,7 +34,7 @@ def cooley_tukey(x, matrices):
 
 
 def matrices_of(transform):
-    offsets = [torch.view_as_complex(offset.detach()).numpy() for offset in transform.offsets]
+    offsets = [torch.view_as_complex(offset.detach()).numpy() for offset in transform.offsets()]
     return [np.fft.fft(np.eye(len(offset))) + offset for offset in offsets]
 
 
@@ -59,7 +59,7 @@ def test_fp32():
 @pytest.mark.parametrize(("max_len", "radices"), [(5, [10]), (128, [16, 16]), (300, [16, 16, 3])])
 def test_learned_matrices_take_the_place_of_the_small_dfts(max_len, radices):
     butterfly = perturbed(Butterfly(max_len, dtype=torch.float64))
-    assert [len(offset) for offset in butterfly.input_transform.offsets] == radices
+    assert [len(offset) for offset in butterfly.input_transform.offsets()] == radices
     z, kernel, reverse = torch.randn(3, max_len, dtype=torch.float64)
     signal, response = np.zeros((2, np.prod(radices)))
     signal[:max_len], response[:max_len], response[-max_len:] = z, kernel, reverse.flip(0)

@@ -1,5 +1,7 @@
 """What `forward` computes."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -61,6 +63,31 @@ def test_a_padded_batch_equals_each_row_alone(kind, bidirectional):
     inputs = [x, *layer.parameters()]
     for actual, wanted in zip(gradients(y, inputs), gradients(alone, inputs), strict=True):
         assert relative_error(actual, wanted) < FP64
+
+
+@every_kind
+@pytest.mark.parametrize(
+    "options", [{}, {"bidirectional": True}, {"bidirectional": True, "butterfly": True}], ids=str
+)
+def test_packed_documents_equal_each_alone(kind, options):
+    layer, x = make(kind, 8, **options), sequence(2, 60).requires_grad_()
+    for name, parameter in layer.named_parameters():
+        if "butterfly" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    rows, resets = [[5, 1, 54], [41, 9]], torch.zeros(2, 60, dtype=torch.bool)
+    alone = torch.zeros_like(x)
+    for row, sizes in enumerate(rows):
+        for end, size in zip(itertools.accumulate(sizes), sizes, strict=True):
+            resets[row, end - size] = True
+            alone[row, end - size : end] = layer(x[row : row + 1, end - size : end])[0]
+    y = layer(x, [60, 50], resets=resets)
+    assert relative_error(y, alone) < FP64
+    inputs = [x, *layer.parameters()]
+    for actual, wanted in zip(gradients(y, inputs), gradients(alone, inputs), strict=True):
+        assert relative_error(actual, wanted) < FP64
+    spoiled = x.detach().index_put((torch.tensor(0), torch.tensor(5)), x.new_tensor(torch.nan))
+    same = (layer(spoiled, [60, 50], resets=resets) == y).all(2)
+    assert same.logical_not().nonzero().tolist() == [[0, 5]]
 
 
 @every_kind

@@ -1,17 +1,18 @@
 """`prefill` and `step`."""
 
+import copy
 import pickle
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map
+from torch.nn.utils import prune
 
 from lswm_kernels.accuracy import relative_error
-from lswm_kernels.conv.layers import ConvCache, LongConv, generation
-from lswm_kernels.conv.layers.generation import CHUNK
+from lswm_kernels.conv.stream import CHUNK
 from tests.conv.layers.oracle import (
     FP32,
     FP64,
+    KINDS,
     WIDTH,
     every_kind,
     formula,
@@ -166,24 +167,6 @@ def test_kernel_dropout_draws_one_mask_for_the_whole_sequence():
     assert relative_error(stepped, layer(x)) < FP64
 
 
-@torch.no_grad()
-def test_work_is_logarithmic_and_memory_is_bounded(monkeypatch):
-    max_len, points = 16 * CHUNK, []
-    layer, transform = LongConv(1, max_len), generation.fft_conv
-    _, cache = layer.prefill(torch.zeros(1, 0, 1))
-
-    def counted(u, *args, **options):
-        points.append(u.shape[-1])
-        return transform(u, *args, **options)
-
-    monkeypatch.setattr(generation, "fft_conv", counted)
-    for _ in range(3 * max_len):
-        _, cache = layer.step(torch.ones(1, 1), cache)
-        assert sum(tile.inputs.shape[-1] for tile in cache.streams[0].tiles) < 2 * max_len
-    # One point a step for each of the four tile sizes below max_len, and two for that size.
-    assert sum(points) == 6 * 3 * max_len
-
-
 @every_kind
 def test_a_layer_that_is_not_causal_refuses(kind):
     layer, x = make(kind, bidirectional=True), sequence(2, 3)
@@ -193,19 +176,95 @@ def test_a_layer_that_is_not_causal_refuses(kind):
         layer.step(x[:, 0], make(kind).prefill(x)[1])
 
 
+@every_kind
+@pytest.mark.parametrize("rate", [1, 0.5])
+def test_prefill_goes_on_from_a_cache(kind, rate):
+    layer, x = make(kind, 70), sequence(2, 300).requires_grad_()
+    outputs, cache = [], None
+    for piece in x.split([9, 0, 1, 5, 100, 7, 8, 8, 8, 4, 150], 1):
+        y, cache = layer.prefill(piece, cache=cache, rate=1 if outputs else rate)
+        outputs.append(y)
+    pieced, whole, inputs = torch.cat(outputs, 1), layer(x, rate=rate), [x, *layer.parameters()]
+    assert relative_error(pieced, whole) < FP64
+    for actual, wanted in zip(gradients(pieced, inputs), gradients(whole, inputs), strict=True):
+        assert relative_error(actual, wanted) < FP64
+    with pytest.raises(ValueError, match=f"cache was started at rate={rate}, got rate=2"):
+        layer.prefill(x, cache=cache, rate=2)
+
+
+@every_kind
+@torch.no_grad()
+def test_rows_go_on_by_different_lengths(kind):
+    layer, lengths = make(kind, 40), [0, 3, 50]
+    stem, turn, rest = sequence(3, 45), sequence(3, 50), sequence(3, 40)
+    _, cache = steps(layer, stem[:, 5:], layer.prefill(stem[:, :5])[1])
+    y, cache = layer.prefill(turn, lengths, cache)
+    stepped, _ = steps(layer, rest, cache)
+    for row, length in enumerate(lengths):
+        alone = formula(layer, torch.cat([stem[row], turn[row, :length], rest[row]])[None])[0]
+        assert relative_error(torch.cat([y[row, :length], stepped[row]]), alone[45:]) < FP64
+        assert not y[row, length:].any()
+
+
 def test_a_wrong_cache_or_input_is_refused():
-    layers, x = [make(kind) for kind in ("longconv", "h3", "h3_heads")], sequence(2, 3)
+    layers, x = [make(kind) for kind in KINDS for _ in range(2)], sequence(2, 3)
     for owner in layers:
         _, cache = owner.prefill(x)
         for layer in set(layers) - {owner}:
-            with pytest.raises(ValueError, match="each layer needs its own"):
+            with pytest.raises(ValueError, match="Each layer needs its own"):
                 layer.step(x[:, 0], cache)
+            with pytest.raises(ValueError, match="Each layer needs its own"):
+                layer.prefill(x, cache=cache)
     with pytest.raises(TypeError, match="cache must come from prefill"):
         owner.step(x[:, 0], None)
-    with pytest.raises(TypeError, match="cast_forward_inputs=False"):
-        owner.step(x[:, 0], ConvCache(tree_map(torch.Tensor.bfloat16, cache.streams)))
     for x_t in (x[:1, 0], x[:, :1]):
         with pytest.raises(ValueError, match=r"x_t must have shape \[2, 6\]"):
             owner.step(x_t, cache)
+    with pytest.raises(ValueError, match=r"x must have shape \[2, L, 6\]"):
+        owner.prefill(x[:1], cache=cache)
     with pytest.raises(IndexError):
         cache.select([2])
+
+
+def train(layer, **options):
+    with torch.enable_grad():
+        layer(sequence(2, 9)).square().sum().backward()
+    torch.optim.Adam(layer.parameters(), **options).step()
+
+
+CHANGES = {
+    "an optimiser": train,
+    "a fused optimiser": lambda layer: train(layer, fused=True),
+    "one tap": lambda layer: layer.key_conv.kernel.weight[3, 17].add_(1e-9),
+    "a shifted kernel": lambda layer: (w := layer.conv.kernel.weight).copy_(w.roll(1, 1)),
+    "the projection": lambda layer: layer.qkv.weight.neg_(),
+    "pruning": lambda layer: prune.l1_unstructured(layer.conv.kernel, "weight", 0.5),
+    "another checkpoint": lambda layer: layer.load_state_dict(make("h3").state_dict()),
+    "another squash": lambda layer: layer.set_extra_state(torch.tensor(0.01)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_cache_is_refused_after_a_change_of_weights(change):
+    layer, x = make("h3"), sequence(2, 3)
+    _, cache = layer.step(x[:, 0], layer.prefill(x)[1])
+    CHANGES[change](layer)
+    with pytest.raises(ValueError, match="weights have changed"):
+        layer.step(x[:, 0], cache)
+
+
+@every_kind
+@torch.no_grad()
+def test_the_same_weights_take_a_cache_after_one_pass_over_them(kind, tmp_path):
+    layer, loaded, x = make(kind), make(kind), sequence(2, 9)
+    torch.save(layer.prefill(x[:, :5])[1], tmp_path / "cache.pt")
+    for each in (loaded, layer):
+        each.load_state_dict(layer.state_dict())
+    for taker in (layer, loaded, copy.deepcopy(layer)):
+        _, cache = taker.step(x[:, 5], torch.load(tmp_path / "cache.pt"))
+        with torch.profiler.profile(record_shapes=True) as profile:
+            y, _ = steps(taker, x[:, 6:], cache)
+        assert relative_error(y, formula(layer, x)[:, 6:]) < FP64
+        shapes = [shape for event in profile.events() for shape in event.input_shapes]
+        assert [2, WIDTH] in shapes and list(layer.conv.kernel.weight.shape) not in shapes

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lswm_kernels.accuracy import relative_error
-from lswm_kernels.conv.layers import LongConv
+from lswm_kernels.conv.layers import H3Conv, LongConv
 from tests.conv.layers.oracle import FP32, FP64, WIDTH, every_kind, formula, make, sequence
 
 
@@ -29,11 +29,32 @@ def test_a_kernel_is_smoothed_and_then_squashed(smooth, max_len):
     assert relative_error(kernel(), torch.from_numpy(expected)) < FP64
 
 
-def test_without_squash_a_zero_tap_can_learn():
-    kernel = LongConv(2, 4, squash=0).conv.kernel
-    torch.nn.init.zeros_(kernel.weight)
-    kernel().sum().backward()
-    assert kernel.weight.grad.all()
+@pytest.mark.parametrize("layer_type", [LongConv, H3Conv])
+def test_by_default_every_tap_can_learn(layer_type):
+    layer = layer_type(256, 64)
+    assert not layer.conv.kernel.weight.all()  # the fast channels' late taps start at exactly 0
+    layer(torch.randn(2, 64, 256)).square().sum().backward()
+    assert all(p.grad.all() for name, p in layer.named_parameters() if "kernel" in name)
+
+
+@every_kind
+@pytest.mark.parametrize("squash", [None, 0.03])
+def test_a_checkpoint_keeps_its_squash(kind, squash):
+    trained, loaded, x = make(kind, squash=squash), make(kind), sequence(2, 9)
+    loaded.load_state_dict(dict(trained.state_dict()))  # as safetensors would give it back
+    assert torch.equal(loaded(x), trained(x))
+    assert loaded.options.squash == trained.options.squash
+    with pytest.warns(UserWarning, match="replaces this layer's 0.01"):
+        (told_otherwise := make(kind, squash=0.01)).load_state_dict(trained.state_dict())
+    assert torch.equal(told_otherwise(x), trained(x))
+
+
+def test_loading_part_of_a_layer_leaves_its_squash_alone():
+    layer = LongConv(2, 4)
+    layer.load_state_dict({"output.bias": torch.ones(4)}, strict=False)
+    del (weights := layer.state_dict())["_extra_state"]
+    layer.load_state_dict(weights)
+    assert layer.options.squash == 0
 
 
 def test_kernel_dropout_drops_single_taps_in_training_only():

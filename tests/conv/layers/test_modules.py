@@ -30,7 +30,6 @@ every_form = pytest.mark.parametrize("options", [{}, IMPLICIT, BUTTERFLY], ids=s
     [
         {},
         {"bidirectional": True},
-        {"squash": 0},
         {"squash": 0.004},
         {"smooth": "time"},
         {"smooth": "frequency"},
@@ -115,6 +114,7 @@ def test_parameter_names_and_shapes_are_stable():
         return {name: tuple(value.shape) for name, value in layer.state_dict().items()}
 
     assert shapes(LongConv(4, 9, **BUTTERFLY)) == {
+        "_extra_state": (),
         "conv.skip": (4,),
         "conv.kernel.weight": (4, 9),
         "conv.reverse_kernel.weight": (4, 9),
@@ -125,7 +125,17 @@ def test_parameter_names_and_shapes_are_stable():
         "output.weight": (8, 4),
         "output.bias": (8,),
     }
+    assert shapes(LongConv(4, 9, channels=2)) == {
+        "_extra_state": (),
+        "conv.skip": (4,),
+        "conv.kernel.weight": (4, 9),
+        "conv_1.skip": (4,),
+        "conv_1.kernel.weight": (4, 9),
+        "output.weight": (8, 8),
+        "output.bias": (8,),
+    }
     assert shapes(H3Conv(4, 9, head_dim=2)) == {
+        "_extra_state": (),
         "qkv.weight": (12, 4),
         "qkv.bias": (12,),
         "key_conv.skip": (4,),
@@ -148,7 +158,7 @@ def test_parameter_names_and_shapes_are_stable():
 @pytest.mark.parametrize(
     ("kind", "options", "rate"),
     [
-        ("longconv", {"bidirectional": True, "smooth": "frequency"}, 0.5),
+        ("longconv_channels", {"bidirectional": True, "smooth": "frequency"}, 0.5),
         ("h3", {}, 1.0),
         pytest.param("longconv", BUTTERFLY, 1.0, marks=pytest.mark.exhaustive),
         pytest.param("h3_heads", IMPLICIT, 1.0, marks=pytest.mark.exhaustive),

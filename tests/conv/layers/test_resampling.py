@@ -27,7 +27,7 @@ def band_limited(rate, top_frequency=1 / 32):
 @pytest.mark.parametrize("options", [{}, {"bidirectional": True}, {"kernel": "implicit"}], ids=str)
 def test_half_the_rate_matches_the_subsampled_output_only_with_resampling(kind, options):
     layer, x = make(kind, MAX_LEN, **options), band_limited(1)
-    settled = slice(None) if kind == "longconv" else slice(SETTLED.start // 2, SETTLED.stop // 2)
+    settled = slice(None) if "longconv" in kind else slice(SETTLED.start // 2, SETTLED.stop // 2)
     expected = layer(x)[:, ::2][:, settled]
     assert relative_error(layer(x[:, ::2], rate=0.5)[:, settled], expected) < 1e-3
     assert relative_error(layer(x[:, ::2])[:, settled], expected) > 0.05

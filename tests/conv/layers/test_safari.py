@@ -9,15 +9,13 @@ from lswm_kernels.accuracy import relative_error
 from lswm_kernels.conv.layers import H3Conv, LongConv
 from tests.conv.layers.oracle import FP32
 
-CASES = torch.load(Path(__file__).parents[2] / "data" / "safari_layers.pt", weights_only=True)
+DATA = Path(__file__).parents[2] / "data"
+CASES = torch.load(DATA / "safari_layers.pt") | torch.load(DATA / "safari_channels.pt")
 
 
-@pytest.mark.parametrize(
-    ("name", "layer_type"),
-    [("long_conv", LongConv), ("long_conv_bidirectional", LongConv), ("h3_conv", H3Conv)],
-)
-def test_from_safari_reproduces_the_original(name, layer_type):
-    case = CASES[name]
+@pytest.mark.parametrize("name", CASES)
+def test_from_safari_reproduces_the_original(name):
+    case, layer_type = CASES[name], H3Conv if name == "h3_conv" else LongConv
     layer = layer_type.from_safari(case["state_dict"], squash=case["squash"])
     x = case["input"].clone().requires_grad_()
     y = layer(x)
@@ -50,5 +48,18 @@ def test_other_checkpoints_are_refused():
         H3Conv.from_safari(weights, 0.003)
     with pytest.raises(ValueError, match=r"unexpected \['block_fft_u.mat_2'\]"):
         LongConv.from_safari({**weights, "block_fft_u.mat_2": torch.zeros(1)}, 0.003)
-    with pytest.raises(ValueError, match=r"D must have shape \[1, d_model\]"):
+    with pytest.raises(ValueError, match="must hold 2 kernels, or 4 if bidirectional, got 1"):
         LongConv.from_safari({**weights, "D": torch.zeros(2, 8)}, 0.003)
+
+
+@pytest.mark.parametrize(("name", "layer_type"), [("long_conv", LongConv), ("h3_conv", H3Conv)])
+def test_what_is_not_a_state_dict_is_named(name, layer_type):
+    weights = CASES[name]["state_dict"]
+    for wrong in ("layer.pt", Path("layer.pt"), None, torch.nn.Identity()):
+        with pytest.raises(TypeError, match="state_dict must be a mapping of names to tensors"):
+            layer_type.from_safari(wrong, 0.003)
+    for key in weights:
+        with pytest.raises(TypeError, match=f'"{key}". must be a tensor, got ndarray'):
+            layer_type.from_safari(weights | {key: weights[key].numpy()}, 0.003)
+    with pytest.raises(TypeError, match="squash must be"):
+        layer_type.from_safari(weights, None)

@@ -17,7 +17,10 @@ Behaviour lanewise(F f) {
 
 #define BITS(result) lanewise([=](u64 a, u64 b, u64 c, u64 d) -> u64 { return result; })
 #define INTEGER(result) BITS((result) & t.mask())
-#define FLOAT(result) floating(t, [=](float a, float b, float c) -> float { return result; })
+#define FLOAT(result) floating(t, [=](float a, float b, float c) { return one_nan(result); })
+
+// A GPU's arithmetic has a single NaN. A CPU's passes on an operand's, and not always the same one.
+inline float one_nan(float value) { return std::isnan(value) ? as_float(0x7fffffff) : value; }
 
 template <class F>
 Behaviour floating(Type t, F f) {

@@ -1,39 +1,150 @@
-"""Tensors as the structs of window.cuh and taps.cuh."""
+"""The structs of csrc/cuda/conv, and each kernel's parameters. A test checks them against C."""
 
+from ctypes import c_int32
 from typing import NamedTuple
 
 from torch import Tensor
 
-Struct = tuple[Tensor | int | None, ...]
+from lswm_kernels.tensors import unit_stride
+
+
+class Rows(NamedTuple):
+    """[B, H, L] with a last stride of 1."""
+
+    data: Tensor | None = None
+    sample_stride: int = 0
+    channel_stride: int = 0
+    length: int = 0
+
+    @staticmethod
+    def of(rows: Tensor | None) -> "Rows":
+        if rows is None:
+            return NO_ROWS
+        rows = unit_stride(rows)
+        return Rows(rows, rows.stride(0), rows.stride(1), rows.shape[2])
+
+    @property
+    def in_aligned_pairs(self) -> bool:
+        start = 0 if self.data is None else self.data.data_ptr() // self.data.element_size()
+        return (start | self.sample_stride | self.channel_stride | self.length) % 2 == 0
+
+
+NO_ROWS = Rows()
 
 
 class Gated(NamedTuple):
-    """[samples, channels, L] with a last stride of 1, and the factor applied as it moves."""
+    """Rows, and the factor that is applied as they are read or written."""
 
-    rows: Tensor | None
-    gate: Tensor | None = None
+    rows: Rows = NO_ROWS
+    gate: Rows = NO_ROWS
 
-    def struct(self) -> Struct:
-        return *_rows(self.rows), *_rows(self.gate)
+    @property
+    def present(self) -> bool:
+        return self.rows.data is not None
+
+
+ABSENT = Gated()
+
+
+class TapRows(NamedTuple):
+    """[filters, length] in fp32 with a last stride of 1. A skip has a length of 1."""
+
+    data: Tensor | None = None
+    stride: int = 0
+    length: int = 0
+
+    @staticmethod
+    def of(taps: Tensor | None) -> "TapRows":
+        if taps is None:
+            return TapRows()
+        taps = taps if taps.ndim == 1 else unit_stride(taps)
+        return TapRows(taps, taps.stride(0), taps.numel() // len(taps))
 
 
 class Taps(NamedTuple):
-    """[channels, any length] in fp32 with a last stride of 1; skip is [channels]."""
-
-    kernel: Tensor | None
-    reverse: Tensor | None = None
-    skip: Tensor | None = None
-
-    def struct(self) -> Struct:
-        return *_tap_rows(self.kernel), *_tap_rows(self.reverse), *_tap_rows(self.skip)
+    kernel: TapRows
+    reverse: TapRows = TapRows()
+    skip: TapRows = TapRows()
 
 
-ABSENT = Gated(None)
+class OwnSkips(NamedTuple):
+    values: Tensor | None = None
+    stride: int = 0
+    piece_levels: int = 0
 
 
-def _rows(rows: Tensor | None) -> Struct:
-    return (None, 0, 0, 0) if rows is None else (rows, *rows.stride()[:2], rows.shape[2])
+class Windows(NamedTuple):
+    per_row: int
+    hop: int
+    lead: int
+    first_filter: int = 0
+    first_row: int = 0
+    sharers: int = 1
+    documents: Tensor | None = None  # int32 [count, 4]
 
 
-def _tap_rows(taps: Tensor | None) -> Struct:
-    return (None, 0, 0) if taps is None else (taps, taps.stride(0), taps.numel() // taps.shape[0])
+class Spectrum(NamedTuple):
+    taps: Taps
+    spectra: Tensor
+    filters: int
+
+
+class TapGradients(NamedTuple):
+    spectra: Tensor
+    gradients: Taps
+    filters: int
+
+
+class Forward(NamedTuple):
+    spectra: Tensor
+    skips: OwnSkips
+    z: Gated
+    y: Gated
+    windows: Windows
+    filters: int
+    items: c_int32
+    parts: c_int32
+
+
+class Backward(NamedTuple):
+    spectra: Tensor | None
+    skips: OwnSkips
+    z: Gated
+    g: Gated
+    output: Gated
+    du: Gated
+    dpre_gate: Gated
+    sums: Tensor | None
+    skip_sums: Tensor | None
+    windows: Windows
+    filters: int
+    items: c_int32
+    parts: c_int32
+
+
+class SplitTaps(NamedTuple):
+    taps: Taps
+    pieces: Tensor
+    filters: int
+
+
+class MergeTaps(NamedTuple):
+    gradients: Taps
+    pieces: Tensor
+    filters: int
+
+
+class SplitRows(NamedTuple):
+    source: Gated
+    windows: Windows
+    own_only: c_int32
+    pieces: Tensor
+    filters: int
+
+
+class MergeRows(NamedTuple):
+    to: Gated
+    also_to: Gated
+    windows: Windows
+    pieces: Tensor
+    filters: int

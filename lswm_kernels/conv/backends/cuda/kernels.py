@@ -20,6 +20,7 @@ class Framing(str, Enum):
 
     HALF = "kHalf"
     PADDED = "kPadded"
+    DOCUMENT = "kDocument"
     WHOLE = "kWhole"
     SLIDING = "kSliding"
     CIRCULAR = "kCircular"
@@ -29,6 +30,8 @@ class RowFormat(NamedTuple):
     dtype: torch.dtype
     framing: Framing
     paired: bool = False  # every row is a whole number of aligned pairs
+    shared: bool = False  # several channels use each filter
+    own_skips: bool = False  # and each of them has its own skip
 
 
 class Transform(NamedTuple):
@@ -87,7 +90,11 @@ def on_chip(name: str, log_size: int, limits: GpuLimits, rows: RowFormat | None 
     transform, backward = Transform(log_size, log_size), name == "backward"
     # A first stage with fewer levels than its registers could take holds neighbours instead.
     paired = rows is not None and rows.paired and log_size % transform.log_points != 0
-    defines = {"WIDTH": 1 + paired, "SUMS_IN_MEMORY": backward and transform.sums_in_memory}
+    defines = {
+        "WIDTH": 1 + paired,
+        "SUMS_IN_MEMORY": backward and transform.sums_in_memory,
+        "OWN_SKIPS": rows is not None and rows.own_skips,
+    }
     return _kernel(name, transform, backward, limits, rows, defines)
 
 
@@ -122,7 +129,11 @@ def _kernel(
         **defines,
     }
     if rows is not None:
-        macros |= {"ELEMENT": ELEMENTS[rows.dtype], "FRAMING": rows.framing.value}
+        macros |= {
+            "ELEMENT": ELEMENTS[rows.dtype],
+            "FRAMING": rows.framing.value,
+            "SHARED": rows.shared,
+        }
     return Kernel(
         f"cuda/conv/{name}.cu",
         f"conv_{name}",

@@ -1,75 +1,93 @@
 """Launches the kernels that hold a whole transform in one block."""
 
 from ctypes import c_int32
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lswm_kernels.conv.backends.cuda import kernels
-from lswm_kernels.conv.backends.cuda.arguments import Gated, Taps
-from lswm_kernels.conv.backends.cuda.plan import Windows, share_out
+from lswm_kernels.conv.backends.cuda import arguments, kernels
+from lswm_kernels.conv.backends.cuda.arguments import Gated, OwnSkips, Taps, Windows
+from lswm_kernels.conv.backends.cuda.plan import share_out
 from lswm_kernels.runtime import cuda
 from lswm_kernels.runtime.counts import ceil_div
 from lswm_kernels.runtime.devices import GpuLimits
 
 
+class Group(NamedTuple):
+    """The windows that go through together: the same `items` for each of a form's filters."""
+
+    windows: Windows
+    items: int
+    skips: OwnSkips
+
+
+class BackwardRows(NamedTuple):
+    z: Gated
+    g: Gated
+    output: Gated  # takes f ∗ z
+    du: Gated  # these two take f ⋆ g
+    dpre_gate: Gated
+
+
 class OnChip(NamedTuple):
-    """The steps of a convolution over `channels` channels. Spectra are [channels, 2M] in fp32."""
+    """The steps of a convolution with `filters` filters. Spectra are [filters, 2M] in fp32."""
 
     device: torch.device
     limits: GpuLimits
     log_size: int
     rows: kernels.RowFormat
-    windows: Windows
-    channels: int
+    filters: int
 
     def spectrum(self, taps: Taps) -> Tensor:
-        spectra = self._empty_spectra(self.channels)
-        self._for_each_channel("spectrum", taps.struct(), spectra)
+        spectra = self.scratch(self.filters, 2 << self.log_size)
+        self._for_each_filter("spectrum", arguments.Spectrum(taps, spectra, self.filters))
         return spectra
 
-    def forward(self, f: Tensor, samples: int, z: Gated, y: Gated) -> None:
-        items = samples * self.windows.per_row
-        blocks, parts = share_out(self.log_size, False, self.channels, items, self.limits)
-        self._for_each_window("forward", blocks, items, parts, f, z.struct(), y.struct())
+    def forward(self, f: Tensor, group: Group, z: Gated, y: Gated) -> None:
+        blocks, parts = share_out(self.log_size, False, self.filters, group.items, self.limits)
+        parameters = arguments.Forward(
+            f, group.skips, z, y, group.windows, self.filters, c_int32(group.items), c_int32(parts)
+        )
+        self._for_each_window("forward", blocks, parameters)
 
     def backward(
-        self,
-        f: Tensor | None,
-        samples: int,
-        z: Gated,
-        g: Gated,
-        output: Gated,
-        du: Gated,
-        dpre_gate: Gated,
-        needs_df: bool,
-    ) -> Tensor | None:
-        """Writes f ∗ z to `output`, and f ⋆ g to the next two. Returns df's spectrum if asked."""
-        items = samples * self.windows.per_row
-        blocks, parts = share_out(self.log_size, True, self.channels, items, self.limits)
-        teams = kernels.Transform(self.log_size, self.log_size).teams
-        sums = self._empty_spectra(blocks // parts, parts, teams) if needs_df else None
-        structs = (rows.struct() for rows in (z, g, output, du, dpre_gate))
-        self._for_each_window("backward", blocks, items, parts, f, *structs, sums)
-        if sums is None:
-            return None
-        return (sums.sum(1) if parts > 1 else sums).flatten(0, -2)[: self.channels]
+        self, f: Tensor | None, group: Group, rows: BackwardRows, df: bool, overlaps: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Returns, if they are asked for, df's spectrum and each item's Σ z·g, [filters, items]."""
+        blocks, parts = share_out(self.log_size, True, self.filters, group.items, self.limits)
+        transform, size = kernels.Transform(self.log_size, self.log_size), 1 << self.log_size
+        sums = self.scratch(blocks // parts, parts, transform.teams, 2 * size) if df else None
+        skip_sums = None
+        if overlaps:
+            skip_sums = self.scratch(self.filters, group.items, transform.team_threads)
+        parameters = arguments.Backward(
+            f,
+            group.skips,
+            *rows,
+            sums=sums,
+            skip_sums=skip_sums,
+            windows=group.windows,
+            filters=self.filters,
+            items=c_int32(group.items),
+            parts=c_int32(parts),
+        )
+        self._for_each_window("backward", blocks, parameters)
+        if sums is not None:
+            sums = (sums.sum(1) if parts > 1 else sums).view(-1, 2 * size)[: self.filters]
+        return sums, None if skip_sums is None else skip_sums.sum(2).div_(size)
 
     def tap_gradients(self, df: Tensor, gradients: Taps) -> None:
-        self._for_each_channel("tap_gradients", df, gradients.struct())
+        self._for_each_filter("tap_gradients", arguments.TapGradients(df, gradients, self.filters))
 
-    def _empty_spectra(self, *shape: int) -> Tensor:
-        return torch.empty(*shape, 2 << self.log_size, dtype=torch.float32, device=self.device)
+    def scratch(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
 
-    def _for_each_channel(self, name: str, *arguments: cuda.Argument) -> None:
+    def _for_each_filter(self, name: str, parameters: tuple[Any, ...]) -> None:
         kernel = kernels.on_chip(name, self.log_size, self.limits)
-        blocks = ceil_div(self.channels, kernels.Transform(self.log_size, self.log_size).teams)
-        cuda.launch(kernel, self.device, blocks, *arguments, self.channels)
+        blocks = ceil_div(self.filters, kernels.Transform(self.log_size, self.log_size).teams)
+        cuda.launch(kernel, self.device, blocks, *parameters)
 
-    def _for_each_window(
-        self, name: str, blocks: int, items: int, parts: int, *arguments: cuda.Argument
-    ) -> None:
+    def _for_each_window(self, name: str, blocks: int, parameters: tuple[Any, ...]) -> None:
         kernel = kernels.on_chip(name, self.log_size, self.limits, self.rows)
-        work = self.windows, self.channels, c_int32(items), c_int32(parts)
-        cuda.launch(kernel, self.device, blocks, *arguments, *work)
+        cuda.launch(kernel, self.device, blocks, *parameters)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lswm_kernels.conv.backends.cuda.arguments import Windows
 from lswm_kernels.conv.backends.cuda.kernels import (
     ON_CHIP_LOG_SIZES,
     POINT_BYTES,
@@ -16,28 +17,26 @@ from lswm_kernels.runtime.devices import GpuLimits
 MAX_LOG_SIZE = 22
 MAX_LENGTH = 2**MAX_LOG_SIZE
 MOST_LEVELS = 9  # in an outer pass, whose tile then fills a block
-# Groups this large keep a GPU busy for much longer than the host takes to launch them.
+# On chip, groups this large keep a GPU busy for much longer than the host takes to launch them.
 SCRATCH_PER_MULTIPROCESSOR = 2**21
-MOST_ITEMS = 2**24  # windows of one channel in a launch, so that 32 bits count them
+# The three-pass form writes its scratch and soon reads it back, so it keeps that in L2. The rest of
+# the cache is for the rows that stream through.
+SCRATCH_SHARE_OF_L2 = 0.75
+MOST_ITEMS = 2**24  # windows of one filter in a launch; 32 bits count these, and its rows
+MOST_ROWS = 2**32
 WINDOW_ALIGNMENT = 16  # positions: a 32-byte sector of 16-bit values
 
 
 class Problem(NamedTuple):
-    batch: int
-    channels: int
+    rows: int  # that use each filter
+    filters: int
     length: int
     lookbehind: int
     lookahead: int
     circular: bool
     backward: bool
-
-
-class Windows(NamedTuple):
-    """`Windows` of window.cuh."""
-
-    per_row: int
-    hop: int
-    lead: int
+    documents: bool = False  # the rows are documents, each of at most `length` positions
+    own_skips: bool = False
 
 
 class Plan(NamedTuple):
@@ -45,23 +44,26 @@ class Plan(NamedTuple):
     log_piece: int  # of the on-chip transform: less than log_size in the three-pass form
     framing: Framing
     windows: Windows
-    group_samples: int  # samples and channels go through in groups, which bounds the scratch
-    group_channels: int
+    group_rows: int  # rows and filters go through in groups, which bounds the scratch
+    group_filters: int
 
     @property
     def owns_whole_rows(self) -> bool:
         """Whether a window reads no position but those that it answers for."""
-        return self.framing in (Framing.HALF, Framing.PADDED) or (
-            self.framing == Framing.SLIDING and self.windows.per_row == 1
-        )
+        return self.framing != Framing.CIRCULAR and self.windows.per_row == 1
 
 
 @functools.lru_cache(maxsize=4096)
 def make_plan(problem: Problem, limits: GpuLimits) -> Plan:
+    if problem.rows > MOST_ROWS:
+        raise ValueError(
+            f'backend="cuda" takes up to {MOST_ROWS:,} rows for each filter, got {problem.rows:,}'
+        )
+
     def cost(candidate: tuple[int, Framing, Windows]) -> float:
         log_size, framing, windows = candidate
         on_chip = _log_piece(log_size, problem.backward, limits) == log_size
-        transforms = problem.batch * windows.per_row + 0.5  # the taps go only one way
+        transforms = problem.rows * windows.per_row + 0.5  # the taps go only one way
         return transforms * 2**log_size * _point_cost(log_size, framing, on_chip)
 
     log_size, framing, windows = min(_candidates(problem), key=cost)
@@ -76,6 +78,9 @@ def _candidates(problem: Problem) -> Iterator[tuple[int, Framing, Windows]]:
     if problem.backward:  # a correlation reads the other way
         before, after = after, before
     whole_row = Windows(1, length, 0)
+    if problem.documents:
+        yield (length - 1).bit_length(), Framing.DOCUMENT, whole_row
+        return
     for log_size in range(ON_CHIP_LOG_SIZES[0], MAX_LOG_SIZE + 1):
         size = 2**log_size
         if not problem.circular and length <= size:
@@ -109,22 +114,25 @@ def _log_piece(log_size: int, backward: bool, limits: GpuLimits) -> int:
 def _groups(
     problem: Problem, log_size: int, log_piece: int, windows: int, limits: GpuLimits
 ) -> tuple[int, int]:
-    """As many samples as fit the scratch with one channel, then as many channels."""
-    budget = limits.multiprocessors * SCRATCH_PER_MULTIPROCESSOR / (POINT_BYTES << log_size)
-    # In spectra. A channel keeps its taps' and their gradient's, and in three passes their pieces.
-    per_channel = (1 + 2 * problem.backward) * (1 if log_piece == log_size else 2)
+    """As many rows as fit the scratch with one filter, then as many filters."""
+    # Sizes here count spectra. A filter keeps that of its taps. Backward, it also keeps their
+    # gradient's, and one group's share of that.
+    per_filter, transform = 1 + 2 * problem.backward, Transform(log_piece, log_piece)
     per_window: float
     if log_piece < log_size:
+        scratch = limits.l2_cache * SCRATCH_SHARE_OF_L2
         per_window = 3 if problem.backward else 1  # z; backward, also g and a partial sum
     else:
+        scratch = limits.multiprocessors * SCRATCH_PER_MULTIPROCESSOR
         per_window = 1 / most_rounds(log_size, backward=True) if problem.backward else 0
-    samples = MOST_ITEMS // windows
-    if per_window:
-        teams = Transform(log_piece, log_piece).teams  # each writes a sum, however few the channels
-        samples = min(samples, int((budget - per_channel) / (per_window * windows * teams)))
-    samples = _even_share(problem.batch, samples)
-    channels = int(budget / (per_channel + per_window * windows * samples))
-    return samples, _even_share(problem.channels, channels)
+    if problem.own_skips:  # a float for each thread, at most
+        per_window += 0.5 / 2**transform.log_points
+    budget, rows = scratch / (POINT_BYTES << log_size), MOST_ITEMS // windows
+    if per_window:  # each team of a block writes a sum, however few the filters
+        rows = min(rows, int((budget - per_filter) / (per_window * windows * transform.teams)))
+    rows = _even_share(problem.rows, rows)
+    filters = int(budget / (per_filter + per_window * windows * rows))
+    return rows, _even_share(problem.filters, filters)
 
 
 def _even_share(total: int, most: int) -> int:
@@ -135,27 +143,27 @@ def most_rounds(log_size: int, backward: bool) -> int:
     """How many windows a team may take in turn.
 
     Longer running sums lose accuracy. Where they are kept in memory, short turns let concurrent
-    blocks share a channel's spectrum, which leaves room for the sums in L2.
+    blocks share a filter's spectrum, which leaves room for the sums in L2.
     """
     return 16 if backward and Transform(log_size, log_size).sums_in_memory else 128
 
 
 @functools.lru_cache(maxsize=4096)
 def share_out(
-    log_size: int, backward: bool, channels: int, items: int, limits: GpuLimits
+    log_size: int, backward: bool, filters: int, items: int, limits: GpuLimits
 ) -> tuple[int, int]:
-    """The blocks of an on-chip launch, and how many of them share each channel's `items` windows.
+    """The blocks of an on-chip launch, and how many of them share each filter's `items` windows.
 
     More parts waste less of the last wave of blocks, but each starts cold and writes its own sum.
     """
     transform = Transform(log_size, log_size)
-    channel_blocks = ceil_div(channels, transform.teams)
+    filter_blocks = ceil_div(filters, transform.teams)
     wave = limits.multiprocessors * transform.resident_blocks(backward, limits)
     overhead = 1 if backward else 0.25  # in windows
 
     def duration(parts: int) -> float:
-        return ceil_div(channel_blocks * parts, wave) * (ceil_div(items, parts) + overhead)
+        return ceil_div(filter_blocks * parts, wave) * (ceil_div(items, parts) + overhead)
 
     rounds = range(min(items, most_rounds(log_size, backward)), 0, -1)
     parts = min((ceil_div(items, each) for each in rounds), key=duration)
-    return channel_blocks * parts, parts
+    return filter_blocks * parts, parts

@@ -1,0 +1,168 @@
+// The convolution as a product of spectra. See forms.h.
+//
+// The filter is a row of 2M values. It starts with the kernel, and ends with the reverse kernel,
+// backwards and negated, because X^−j = −X^(2M − j) modulo X^2M + 1.
+#pragma once
+
+#include <optional>
+
+#include "fft.h"
+#include "forms.h"
+
+namespace lswm::conv {
+
+template <class T>
+class Spectral {
+ public:
+  Spectral(const Plan& plan, Direction direction) {
+    int64_t largest = 0;
+    for (const Bucket& bucket : plan.buckets) {
+      if (bucket.size == Bucket::kDirect) continue;
+      transforms_.emplace_back(bucket.size);
+      largest = std::max(largest, bucket.size);
+    }
+    const bool backward = direction == Direction::kBackward;
+    if (largest) scratch_.emplace((backward ? 4 : 2) * (2 * largest + 4 * kGap));
+  }
+
+  // Each bucket lays the scratch out anew, so that a small transform stays compact.
+  void select(const Bucket& bucket) {
+    size_ = bucket.size, reach_ = bucket.reach;
+    fft_ = &*std::find_if(transforms_.begin(), transforms_.end(),
+                          [&](const Fft<T>& fft) { return fft.size() == size_; });
+    has_sum_ = false;
+  }
+
+  // The spectrum carries the 1 / M that the inverse transform leaves out.
+  void load_filter(Filter<const T> filter) {
+    const Frame<T> row = filter_frame();
+    fill(row, Gated<const T>{filter.kernel, nullptr}, {0, reach_.behind + 1}, false);
+    for (int64_t j = 0; j < reach_.ahead; ++j) {
+      row.second_half[size_ - 1 - j] = -filter.reverse_kernel[j];
+    }
+    const Signal<T> f = signal(row, true, false);
+    const Vector<T> scale = broadcast(T{1} / size_);
+    fft_->for_each_leaf({f}, [&](int64_t leaf) {
+      const Leaf<T> x = fft_->finish(f, leaf);
+      Leaf<T>& kept = spectrum()[leaf];
+      LSWM_UNROLL
+      for (int j = 0; j < kLeafVectors; ++j) kept.at[j] = x.at[j] * scale;
+    });
+  }
+
+  // A correlation reads in the opposite direction to a convolution.
+  Frame<T> frame(Operand operand, const Window& window, Direction direction) const {
+    const int64_t lead = direction == Direction::kForward ? reach_.behind : reach_.ahead;
+    const int64_t begin = window.own.begin - (window.slides ? lead : 0);
+    const bool real = !window.slides && window.own.size() <= size_;
+    return frame(operand == kZ ? kZRow : kGRow, {begin, begin + (real ? size_ : 2 * size_)});
+  }
+
+  void apply(const Step<T>& step, Upcoming& upcoming) {
+    const Signal<T> z = signal(step.z, step.output || step.df, step.output);
+    const Signal<T> g = signal(step.g, step.dz || step.df, step.dz);
+    const Vector<T> skip = broadcast(step.skip / size_);  // its spectrum is constant
+    const bool has_sum = has_sum_;
+    upcoming.divide_into((z.forward + g.forward + z.inverse + g.inverse) * size_ / kLeafSize<T>);
+    fft_->for_each_leaf({z, g}, [&](int64_t leaf) {
+      const Points<T>* const f = spectrum()[leaf].at;
+      if (z.forward) {
+        upcoming.request_share();
+        Leaf<T> x = fft_->finish(z, leaf);
+        if (step.df) copy(z_leaf_, x);
+        if (z.inverse) {
+          LSWM_UNROLL
+          for (int j = 0; j < kLeafVectors; ++j)
+            x.at[j] = x.at[j] * Points<T>{f[j].re + skip, f[j].im};
+          upcoming.request_share();
+          fft_->start_inverse(x, z, leaf);
+        }
+      }
+      if (g.forward) {
+        upcoming.request_share();
+        Leaf<T> x = fft_->finish(g, leaf);
+        if (step.df) correlate(sum()[leaf], has_sum, z_leaf_, x);
+        if (g.inverse) {
+          LSWM_UNROLL
+          for (int j = 0; j < kLeafVectors; ++j)
+            x.at[j] = x.at[j] * Points<T>{f[j].re + skip, -f[j].im};
+          upcoming.request_share();
+          fft_->start_inverse(x, g, leaf);
+        }
+      }
+    });
+    has_sum_ |= step.df;
+  }
+
+  Frame<T> result(Operand operand, const Step<T>& step) const {
+    return operand == kZ ? step.z : step.g;
+  }
+
+  void add_tap_gradients(Filter<T> to, Reach used) {
+    const Frame<T> row = filter_frame();
+    const Signal<T> df = signal(row, false, true);
+    fft_->for_each_leaf({df}, [&](int64_t leaf) {
+      Leaf<T> x;
+      copy(x, sum()[leaf]);
+      fft_->start_inverse(x, df, leaf);
+    });
+    has_sum_ = false;
+    const T scale = T{1} / size_;
+    if (to.kernel) {
+      in_vectors<T>(used.behind + 1, [&](int64_t j, int64_t lanes) LSWM_INLINE {
+        store(to.kernel + j, load(to.kernel + j, lanes) + scale * load(row.first_half + j), lanes);
+      });
+    }
+    for (int64_t j = 0; to.reverse_kernel && j < used.ahead; ++j) {
+      to.reverse_kernel[j] -= scale * row.second_half[size_ - 1 - j];
+    }
+  }
+
+ private:
+  // The scratch's parts, each of 2M values. The forward pass has only the first two.
+  enum Part { kZRow, kSpectrum, kGRow, kSum };
+
+  // Halves that lay a power of two apart would compete for the same sets of the cache.
+  static constexpr int64_t kGap = 5 * kCacheLine / sizeof(T);
+
+  T* part(Part index) const { return scratch_->data() + index * (2 * size_ + 4 * kGap); }
+  Leaf<T>* spectrum() const { return reinterpret_cast<Leaf<T>*>(part(kSpectrum)); }
+  Leaf<T>* sum() const { return reinterpret_cast<Leaf<T>*>(part(kSum)); }
+
+  Frame<T> frame(Part index, Range positions) const {
+    return {part(index), part(index) + size_ + kGap, size_, positions};
+  }
+
+  Frame<T> filter_frame() const { return frame(kZRow, {0, reach_.ahead ? 2 * size_ : size_}); }
+
+  static Signal<T> signal(const Frame<T>& frame, bool forward, bool inverse) {
+    return {frame.first_half, frame.second_half, !frame.has_second_half(), forward, inverse};
+  }
+
+  // An assignment would copy through memory, in narrow pieces.
+  LSWM_INLINE static void copy(Leaf<T>& to, const Leaf<T>& from) {
+    LSWM_UNROLL
+    for (int j = 0; j < kLeafVectors; ++j) to.at[j].re = from.at[j].re, to.at[j].im = from.at[j].im;
+  }
+
+  LSWM_INLINE static void correlate(Leaf<T>& sum, bool adds, const Leaf<T>& z, const Leaf<T>& g) {
+    if (adds) {
+      LSWM_UNROLL
+      for (int j = 0; j < kLeafVectors; ++j)
+        sum.at[j] = multiply_add(conjugate(z.at[j]), g.at[j], sum.at[j]);
+    } else {
+      LSWM_UNROLL
+      for (int j = 0; j < kLeafVectors; ++j) sum.at[j] = conjugate(z.at[j]) * g.at[j];
+    }
+  }
+
+  std::vector<Fft<T>> transforms_;
+  std::optional<Buffer<T>> scratch_;
+  const Fft<T>* fft_ = nullptr;
+  int64_t size_ = 0;
+  Reach reach_{};
+  bool has_sum_ = false;
+  Leaf<T> z_leaf_{};  // waits here while the same leaf of g is transformed
+};
+
+}  // namespace lswm::conv

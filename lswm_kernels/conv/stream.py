@@ -1,0 +1,165 @@
+"""An exact causal convolution, one position at a time, at O(log² K) amortised cost a step.
+
+This is the tiling of Flash Inference (arXiv 2410.12982) and FutureFill (arXiv 2410.03766): after
+step i, with U the largest power of two that divides i, one FFT adds the last U inputs' share to the
+next U outputs. Here the tiles are a stack that merges like the digits of a binary counter, and no
+tensor is ever changed in place. So an old stream stays valid, branches share memory, and autograd
+differentiates through steps.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lswm_kernels.autocast import without_autocast
+from lswm_kernels.conv.functional import fft_conv
+from lswm_kernels.conv.reference import for_each_channel
+from lswm_kernels.tensors import widened
+
+# The smallest tile. Within it, adding each input's share directly is cheaper than a transform.
+CHUNK = 32
+
+
+class Tile(NamedTuple):
+    """U consecutive inputs, and what they and all before them add to the next U outputs."""
+
+    inputs: Tensor  # [B, H, U]
+    share: Tensor  # [B, H, U]
+
+
+class Stream(NamedTuple):
+    """One convolution part-way through a sequence. All of it is in fp32, or all in fp64."""
+
+    taps: Tensor  # [G, K]
+    chunk_taps: Tensor  # [CHUNK, 1, H, 1]: the first taps, with the skip added to tap 0
+    # Oldest first, each at most half as long as the one before. The first spans the whole kernel,
+    # so nothing older matters.
+    tiles: tuple[Tile, ...]
+    chunk: tuple[Tensor, ...]  # the inputs since the last tile, each [B, H, 1]
+    due: Tensor  # [CHUNK − len(chunk), B, H, 1]: the chunk's remaining outputs, so far
+    skip: Tensor | None = None  # [H] or [G]
+
+    @classmethod
+    def after(
+        cls,
+        z: Tensor,
+        lengths: Tensor | None,
+        taps: Tensor,
+        skip: Tensor | None,
+        backend: str | None,
+    ) -> "Stream":
+        """The stream that follows z [B, H, L], whose rows end at `lengths`."""
+        span, channels = max(CHUNK, 1 << (taps.shape[1] - 2).bit_length()), z.shape[1]
+        history = _last_positions(z, lengths, span)
+        share = future_share(history, taps, backend)
+        first = for_each_channel(pad(taps[:, :CHUNK], (0, CHUNK)), channels)
+        if skip is not None:
+            first = first + pad(for_each_channel(skip, channels)[:, None], (0, first.shape[1] - 1))
+        tiles = (Tile(history, share),)
+        return cls(taps, _by_position(first[None]), tiles, (), _by_position(share), skip)
+
+    @property
+    def batch_size(self) -> int:
+        return self.due.shape[1]
+
+    def extend(
+        self, z: Tensor, lengths: Tensor | None, backend: str | None
+    ) -> tuple[Tensor, "Stream"]:
+        """The outputs for the next inputs z [B, H, L], and the stream after each row's length."""
+        count, span = z.shape[2], self.tiles[0].inputs.shape[2]
+        if lengths is None and count == 1:
+            return self._step(z, backend)
+        # A few steps cost less than transforming the whole history again.
+        if lengths is None and count <= max(8, span // 32):
+            stream, outputs = self, [z[..., :0]]
+            for position in range(count):
+                y, stream = stream._step(z[..., position : position + 1], backend)
+                outputs.append(y)
+            return torch.cat(outputs, 2), stream
+        past = torch.cat([*(tile.inputs for tile in self.tiles), *self.chunk], 2)
+        rows = torch.cat([past[..., -span:], z], 2)
+        with without_autocast(rows):
+            y = fft_conv(rows, self.taps, self.skip, backend=backend)[..., span:]
+        ends = None if lengths is None else lengths + span
+        return y, Stream.after(rows, ends, self.taps, self.skip, backend)
+
+    def select(self, rows: Tensor | Sequence[int]) -> "Stream":
+        """These rows of the batch, given as indices or as a mask."""
+        if not isinstance(rows, Tensor):  # on the CPU, where a wrong index raises at once
+            rows = torch.tensor(rows, dtype=None if len(rows) else torch.int64, device="cpu")
+        if rows.ndim != 1:
+            raise ValueError(f"rows must be one-dimensional, got shape {list(rows.shape)}")
+        rows = torch.arange(self.batch_size, device=rows.device)[rows].to(self.due.device)
+        return self._replace(
+            tiles=tuple(Tile(tile.inputs[rows], tile.share[rows]) for tile in self.tiles),
+            chunk=tuple(z[rows] for z in self.chunk),
+            due=self.due[:, rows],
+        )
+
+    def _step(self, z: Tensor, backend: str | None) -> tuple[Tensor, "Stream"]:
+        taps, chunk_taps, tiles, chunk, due, skip = self
+        due = torch.addcmul(due, chunk_taps[: CHUNK - len(chunk)], z)
+        chunk = (*chunk, z.clone())  # the caller may reuse its buffer
+        if len(chunk) < CHUNK:
+            return due[0], Stream(taps, chunk_taps, tiles, chunk, due[1:], skip)
+        tiles = self._tiles_with(torch.stack(chunk).transpose(0, 3)[0], backend)
+        return due[0], Stream(taps, chunk_taps, tiles, (), _by_position(tiles[-1].share), skip)
+
+    def _tiles_with(self, inputs: Tensor, backend: str | None) -> tuple[Tile, ...]:
+        """The stack after a full chunk, which merges with the tiles that it carries into."""
+        first, *rest = self.tiles
+        merged, size = [inputs], CHUNK
+        while rest and rest[-1].inputs.shape[2] == size:
+            merged.insert(0, rest.pop().inputs)
+            size *= 2
+        inputs = torch.cat(merged, 2)
+        share = future_share(inputs, self.taps, backend)
+        if size == first.inputs.shape[2]:
+            return (Tile(inputs, share),)
+        # The new tile starts where the one before it ends, so it takes that share's second stretch.
+        earlier = (rest[-1] if rest else first).share[..., size : 2 * size]
+        return (first, *rest, Tile(inputs, share + earlier))
+
+
+def future_share(inputs: Tensor, taps: Tensor, backend: str | None) -> Tensor:
+    """What U inputs [B, H, U] add to the U outputs that follow them."""
+    size = inputs.shape[2]
+    # Those outputs use delays 1 to 2U − 1. Moved back by U, that is a two-sided convolution.
+    near = taps[:, 1:size]
+    reverse_kernel = pad(near, (0, size - 1 - near.shape[1])).flip(1)
+    with without_autocast(inputs):
+        return fft_conv(
+            inputs, taps[:, size : 2 * size], reverse_kernel=reverse_kernel, backend=backend
+        )
+
+
+def _last_positions(rows: Tensor, lengths: Tensor | None, count: int) -> Tensor:
+    """[B, H, L] -> [B, H, count]: the end of each row, after zeros if the row is shorter."""
+    if lengths is None:
+        tail = rows[..., -count:]
+        return widened(pad(tail, (count - tail.shape[2], 0)))
+    places = lengths[:, None, None] + torch.arange(count, device=rows.device)
+    return widened(pad(rows, (count, 0)).take_along_dim(places, 2))
+
+
+def _by_position(rows: Tensor) -> Tensor:
+    """[B, H, U] -> [CHUNK, B, H, 1]: the first chunk, with each position's values side by side."""
+    return rows[None, ..., :CHUNK].transpose(0, 3).contiguous()
+
+
+def gated(rows: Tensor, gate: Tensor | None) -> Tensor:
+    return rows if gate is None else rows * gate
+
+
+def without_padding(rows: Tensor, lengths: Tensor | None, time_axis: int) -> Tensor:
+    """Three-dimensional `rows` [B, ...] with zeros from each row's length on."""
+    if lengths is None:
+        return rows
+    live = torch.arange(rows.shape[time_axis], device=rows.device) < lengths[:, None]
+    return rows.where(live.unsqueeze(3 - time_axis), 0)
+
+
+torch.serialization.add_safe_globals([Stream, Tile])

@@ -1,0 +1,100 @@
+"""The CPU kernels' own paths: instruction sets, sizes of transform, threads and transposed rows."""
+
+import ctypes
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from lswm_kernels import fft_conv
+from lswm_kernels.conv.backends import cpu as backend
+from lswm_kernels.runtime import cpu
+from tests.c_structs import assert_cpu_structs
+from tests.conv.problems import LAYOUTS, Backend, assert_same_bits, random_problem
+
+CPU = Backend("cpu")
+BUILDS = ["baseline", "avx2", "avx512"]
+
+
+@pytest.fixture(params=BUILDS)
+def build(request, monkeypatch):
+    if BUILDS.index(request.param) > BUILDS.index(cpu.instruction_set()):
+        pytest.skip("this processor lacks it")
+    loaded = ctypes.PyDLL(str(Path(cpu.__file__).with_name(f"liblswm_{request.param}.so")))
+    monkeypatch.setattr(cpu, "library", lambda: loaded)
+
+
+def test_the_arguments_are_laid_out_as_in_c():
+    structs = {"ConvForward": backend.ConvForward, "ConvBackward": backend.ConvBackward}
+    assert_cpu_structs("cpu/conv/conv.h", structs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_each_size_of_transform(build, dtype):
+    """Without a reverse kernel, the taps are real too."""
+    for length in (odd << log for odd in (4, 5, 6) for log in range(3, 12)):
+        random_problem(2, 4, length, dtype=dtype).without("skip").check(CPU)
+        random_problem(2, 4, length - 1, reverse=length, dtype=dtype).without("skip").check(CPU)
+
+
+@pytest.mark.parametrize("circular", [False, True])
+def test_each_count_of_taps_around_the_direct_form(build, circular):
+    for taps in range(1, 40, 3):
+        for length in (taps, taps + 9, 2100):
+            random_problem(2, 8, length, taps, taps // 4, circular=circular).check(CPU)
+
+
+@pytest.mark.parametrize(("length", "taps"), [(1000, 100), (20_000, 300), (2**18 + 5, None)])
+def test_rows_longer_than_a_transform_or_a_cache(length, taps):
+    random_problem(1, 2, length, taps, 50).without("skip").check(CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_value_is_read_and_rounded_as_torch_does(build, dtype):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    # The kernels flush fp32's denormals, which bf16's smallest values would become.
+    u = every[~every.float().abs().lt(2**-100) | (every == 0)].expand(1, 6, -1)
+    gains = torch.tensor([[1], [1.5], [0.5], [1 + 2**-8], [1 + 2**-11], [0.001]])
+    y = fft_conv(u, gains, backend="cpu")
+    torch.testing.assert_close(y, (u * gains).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("filters", [1, 3, 12])
+@pytest.mark.parametrize("taps", [4, 700])
+def test_every_way_of_sharing_the_work(monkeypatch, threads, filters, taps):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    problem = random_problem(2, 12, 700, taps, reverse=2).shared(filters)
+    problem.check(CPU)
+    problem.packed([700], [300, 20, 380]).check(CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("filters", "own_skips"), [(150, True), (50, True), (50, False)])
+def test_channel_last_rows_in_several_slabs(build, monkeypatch, dtype, filters, own_skips):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    problem = random_problem(2, 150, 4099, 5, 2, dtype).shared(filters, own_skips)
+    expected = problem.solve(CPU)
+    assert_same_bits(problem.solve(CPU, layout=LAYOUTS["channel-last"]), expected)
+
+
+def test_a_long_sum_of_equal_rows_is_accurate():
+    for length in (8, 64):
+        problem = random_problem(1, 2, length)
+        problem.map(lambda x: x.expand(5000, -1, -1) if x.ndim == 3 else x).check(CPU)
+
+
+def test_ctrl_c_ends_a_call_that_would_take_hours():
+    rows = torch.zeros(2**12).expand(2**12, 2**16, -1)
+    call = backend.Call(rows, torch.zeros(1, 2**12))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+    with pytest.raises(KeyboardInterrupt):
+        backend.forward(call._replace(kernel=call.kernel.expand(2**16, -1)), rows)
+    signal.signal(signal.SIGVTALRM, before)
+    random_problem(2, 3, 64).check(CPU)
