@@ -9,4 +9,14 @@ An experiment is a module, named in `NAMES`, with:
         `runs` is {variant: [the measurements of each seed]}.
 """
 
-NAMES = ("drop-in", "same-learning", "multi-hop", "needle", "width", "recall", "pixels")
+NAMES = (
+    "drop-in",
+    "same-learning",
+    "multi-hop",
+    "needle",
+    "width",
+    "recall",
+    "pixels",
+    "listops",
+    "listops-full",
+)

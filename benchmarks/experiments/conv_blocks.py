@@ -14,7 +14,7 @@ class Blocks(nn.Module):
         self.layers = nn.ModuleList(layer() for _ in range(depth))
         self.last_norm = nn.LayerNorm(width)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         for norm, layer in zip(self.norms, self.layers, strict=True):
-            x = x + layer(norm(x))
+            x = x + layer(norm(x), lengths)
         return self.last_norm(x)
