@@ -76,7 +76,7 @@ def test_the_arguments_are_laid_out_as_in_c():
 def test_every_tile(build, dtype, packed, monkeypatch):
     monkeypatch.setattr(backend, "plan", lambda *shape: Plan(1, 1, packed, False))
     shapes = [(rows, 35) for rows in (*range(1, 14), 49)]
-    shapes += [(rows, 70) for rows in (4, 5, 13)] + [(49, 161)]
+    shapes += [(rows, 70) for rows in (4, 5, 13)] + [(49, 161), (7, 259)]
     for rows, width in [*shapes, *itertools.product((1, 2, 3), (1, 64, 161))]:
         random_problem(rows, 2, width, dtype=dtype).check(CPU)
 
@@ -116,7 +116,7 @@ def test_a_crew_gives_the_bits_of_one_thread_however_many_helpers_come(monkeypat
         ((1, 1024, 1, 128, 8), Plan(1, 2, True, True)),
         ((1, 1024, 1, 64, 8), Plan(1, 1, True, True)),
         ((1, 1024, 1, 512, 8), Plan(1, 8, True, True)),
-        ((32, 16, 1, 4096, 2), Plan(1, 2, False, True)),
+        ((32, 8, 1, 4096, 2), Plan(1, 2, False, True)),
         ((1, 1, 1, 128, 8), Plan(1, 1, False, False)),
     ],
 )

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "lanes.h"
+#include "../lanes.h"
 
 namespace lswm::conv {
 

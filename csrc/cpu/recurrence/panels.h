@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "../lanes.h"
 #include "../memory.h"
 #include "../simd.h"
 
@@ -71,16 +72,20 @@ void pack(const T* from, int64_t width, Range columns, Panels<T> to) {
   }
 }
 
-// Likewise from its transpose.
+// Likewise from its transpose, a square of vectors at a time.
 template <class T>
 void pack_transposed(const T* from, int64_t width, Range columns, Panels<T> to) {
-  constexpr int64_t kRowsInCache = 64;
-  for (int64_t first = 0; first < width; first += kRowsInCache) {
-    const int64_t rows = std::min(kRowsInCache, width - first);
-    for (int64_t j = columns.begin; j < columns.end; ++j) {
-      T* column = to.address(first, j);
-      for (int64_t i = 0; i < rows; ++i) column[i * kPanel<T>] = from[j * width + first + i];
-    }
+  for (int64_t j = columns.begin; j < columns.end; j += kLanes<T>) {
+    for_each_vector<T>({0, width}, [&](int64_t row, auto access) LSWM_INLINE {
+      Vector<T> square[kLanes<T>];
+      LSWM_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) {
+        square[i] = j + i < width ? access.load(from + (j + i) * width + row) : Vector<T>{};
+      }
+      transpose(square);
+      LSWM_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) to(row + i, j) = square[i];
+    });
   }
 }
 

@@ -46,19 +46,19 @@ struct Tile {
   // sums[r] += left[r · LeftStride] · (row k of right)
   template <int LeftStride>
   LSWM_INLINE void add_outer_product(const T* left, Panels<T> right, int64_t k) {
-#pragma GCC unroll 16
+    LSWM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vector<T> scale = broadcast(left[r * LeftStride]);
-#pragma GCC unroll 16
+      LSWM_UNROLL
       for (int v = 0; v < 2 * Count; ++v) sums[r][v] += scale * right(k, v * kLanes<T>);
     }
   }
 
   template <bool Accumulate>
   LSWM_INLINE void store(Panels<T> to) const {
-#pragma GCC unroll 16
+    LSWM_UNROLL
     for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 16
+      LSWM_UNROLL
       for (int v = 0; v < 2 * Count; ++v) {
         Vector<T>& target = to(r, v * kLanes<T>);
         target = Accumulate ? target + sums[r][v] : sums[r][v];
@@ -154,30 +154,44 @@ void accumulate_rows(Panels<T> a, int64_t depth, Range panels, Panels<T> sum) {
   });
 }
 
-constexpr int kDotFeatures = 4;
+// Lane i of the result is the total of sums[i]. There are as many sums as lanes.
+template <int Count, class V>
+LSWM_INLINE inline V totals(V (&sums)[Count]) {
+  LSWM_UNROLL
+  for (int round = 1; round <= __builtin_ctz(Count); ++round) {
+    const int half = Count >> round;
+    LSWM_UNROLL
+    for (int i = 0; i < half; ++i) {
+      zip(sums[i], sums[i + half]);
+      sums[i] += sums[i + half];
+    }
+  }
+  return sums[0];
+}
 
-// Dot products of Rows rows of a with the weight's rows from `feature` on.
-template <int Rows, class T>
+// Dot products of Rows rows of a with Features of the weight's rows, from `feature` on.
+template <int Rows, int Features, class T>
 [[gnu::noinline]] void dot_tile(Panels<T> a, const T* weight, int64_t width, int64_t feature,
                                 Panels<T> result) {
-  const T* weight_rows[kDotFeatures];
-  for (int f = 0; f < kDotFeatures; ++f) {
-    weight_rows[f] = weight + std::min(feature + f, width - 1) * width;
-  }
-  Vector<T> sums[Rows][kDotFeatures] = {};
+  const int64_t real = std::min<int64_t>(Features, width - feature);
+  Vector<T> sums[Rows][Features] = {};
   for_each_vector<T>({0, width}, [&](int64_t k, auto access) LSWM_INLINE {
-#pragma GCC unroll 16
-    for (int f = 0; f < kDotFeatures; ++f) {
-      const Vector<T> w = access.load(weight_rows[f] + k);
-#pragma GCC unroll 16
+    LSWM_UNROLL
+    for (int f = 0; f < Features; ++f) {
+      const Vector<T> w = access.load(weight + (feature + (f < real ? f : 0)) * width + k);
+      LSWM_UNROLL
       for (int r = 0; r < Rows; ++r) sums[r][f] += w * a(r, k);
     }
   });
-#pragma GCC unroll 16
+  LSWM_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    T* to = result.address(r, feature);
-#pragma GCC unroll 16
-    for (int f = 0; f < kDotFeatures; ++f) to[f] = feature + f < width ? total<T>(sums[r][f]) : 0;
+    if constexpr (Features == kLanes<T>) {
+      result(r, feature) = totals(sums[r]);
+    } else {
+      LSWM_UNROLL
+      for (int f = 0; f < Features; ++f) result.address(r, feature)[f] = total<T>(sums[r][f]);
+    }
+    std::fill(result.address(r, feature) + real, result.address(r, feature) + Features, T(0));
   }
 }
 
@@ -185,10 +199,21 @@ template <int Rows, class T>
 template <class T>
 void multiply_unpacked(Panels<T> a, int64_t rows, const T* weight, int64_t width, Range panels,
                        Panels<T> result) {
+  constexpr int kFeatures = 4, kWidestInL1 = 256;
   const Range features = features_of<T>(panels, width);
-  for (int64_t j = features.begin; j < features.end; j += kDotFeatures) {
-    for_each_tile<kTileSums / kDotFeatures>(rows, [&](int64_t row, auto count) {
-      dot_tile<decltype(count)::value>(a.from_row(row), weight, width, j, result.from_row(row));
+  // A whole vector of one row's results adds up fastest, but each row then reads the weights again.
+  if (rows == 1 || width <= kWidestInL1) {
+    for (int64_t j = features.begin; j < features.end; j += kLanes<T>) {
+      for (int64_t r = 0; r < rows; ++r) {
+        dot_tile<1, kLanes<T>>(a.from_row(r), weight, width, j, result.from_row(r));
+      }
+    }
+    return;
+  }
+  for (int64_t j = features.begin; j < features.end; j += kFeatures) {
+    for_each_tile<kTileSums / kFeatures>(rows, [&](int64_t row, auto count) {
+      dot_tile<decltype(count)::value, kFeatures>(a.from_row(row), weight, width, j,
+                                                  result.from_row(row));
     });
   }
 }

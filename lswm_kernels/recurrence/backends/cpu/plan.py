@@ -29,7 +29,7 @@ def _rows_that_hide_weight_loads(width: int) -> int:
 @functools.lru_cache(maxsize=256)
 def plan(rows: int, steps: int, heads: int, width: int, threads: int) -> Plan:
     # Packing costs d² once, and reading unpacked weights an extra d for each row and step.
-    pack_weights = 4 * rows * steps >= width
+    pack_weights = 8 * rows * steps >= width
 
     def step_cost(rows: int) -> int:
         return max(rows, _rows_that_hide_weight_loads(width)) * width**2

@@ -7,11 +7,11 @@
 
 #include <utility>
 
-#include "../simd.h"
+#include "simd.h"
 
 #define LSWM_UNROLL _Pragma("GCC unroll 16")
 
-namespace lswm::conv {
+namespace lswm {
 
 template <class V>
 constexpr int kLanesOf = sizeof(V) / sizeof(V{}[0]);
@@ -93,4 +93,4 @@ LSWM_INLINE inline Vector<T> repeated(const T* from) {
   }
 }
 
-}  // namespace lswm::conv
+}  // namespace lswm
