@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -116,4 +118,7 @@ def _convolution(arguments: argparse.Namespace, device: torch.device, dtype: tor
     inputs = conv.Inputs.random(shape, device)
     conv.chosen_backend(inputs, arguments.backend)  # refuses at once
     backward = not arguments.forward_only
-    return conv.beside_rivals(inputs, backward, arguments.compile, arguments.backend)
+    case = conv.beside_rivals(inputs, backward, arguments.compile, arguments.backend)
+    ours, *rivals = case.methods.items()
+    reference = "reference", partial(conv.ours, inputs, backward, "reference")
+    return replace(case, methods=dict([ours, reference, *rivals]))

@@ -16,6 +16,7 @@ import torch
 from lswm_kernels.recurrence.backends.cpu import backend as recurrence_backend
 from lswm_kernels.recurrence.backends.cpu.plan import Plan
 from lswm_kernels.runtime import cpu
+from tests.conv import problems as conv
 from tests.recurrence import problems as recurrence
 
 ROOT = Path(__file__).parents[2]
@@ -104,3 +105,9 @@ def test_the_recurrence(rows, plan, dtype, monkeypatch):
     monkeypatch.setattr(recurrence_backend, "plan", lambda *shape: plan)
     problem = recurrence.random_problem(rows, 6, 67, dtype=dtype)
     problem.but(resets=torch.rand(rows, 6) < 0.2).check(recurrence.Backend("cpu"))
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("length", "taps"), [(150, None), (700, None), (50, 3)])
+def test_the_convolution(length, taps, dtype):
+    conv.random_problem(2, 3, length, taps, 2, dtype).check(conv.Backend("cpu"))
