@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import cast
 
 import numpy as np
 import torch
@@ -49,8 +50,8 @@ def check_layer_input(name: str, x: Tensor, shape: Sequence[int | str], paramete
 
     An offloaded parameter waits on the meta device until its own module is called.
     """
-    cast = autocast_dtype(x if parameter.is_meta and isinstance(x, Tensor) else parameter)
-    check_tensor(name, x, shape, AUTOCAST_DTYPES if cast else (parameter.dtype,))
+    mixed = autocast_dtype(x if parameter.is_meta and isinstance(x, Tensor) else parameter)
+    check_tensor(name, x, shape, AUTOCAST_DTYPES if mixed else (parameter.dtype,))
     if x.device != parameter.device and not parameter.is_meta:
         raise ValueError(
             f"{name} must be on the layer's device, {parameter.device}, got {x.device}"
@@ -64,6 +65,12 @@ def check_count(name: str, value: object) -> None:
         raise ValueError(f"{name} must be at least 1, got {value}")
 
 
+def check_positive(name: str, value: object) -> None:
+    """For an option that None turns off."""
+    if value is not None and not (isinstance(value, (int, float)) and value > 0):
+        raise ValueError(f"{name} must be a positive number or None, got {value!r}")
+
+
 def check_probability(name: str, value: object) -> None:
     if not (isinstance(value, Real) and 0 <= float(value) <= 1):
         raise ValueError(f"{name} must be between 0 and 1, got {value!r}")
@@ -74,14 +81,19 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
 
 
+def lengths_tensor(lengths: Tensor | Sequence[int], rows: int) -> Tensor:
+    """`lengths` as integers [rows], on the device where they are. Their values are not read."""
+    if isinstance(lengths, (list, tuple, np.ndarray)):
+        lengths = torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
+    check_tensor("lengths", lengths, (rows,), INTEGERS)
+    return cast(Tensor, lengths)
+
+
 def checked_lengths(
     lengths: Tensor | Sequence[int], rows: int, steps: int, device: torch.device
 ) -> Tensor:
     """`lengths`, from a list or any device, as int64 [rows] on `device`; each is in 0..steps."""
-    if isinstance(lengths, (list, tuple, np.ndarray)):
-        lengths = torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
-    check_tensor("lengths", lengths, (rows,), INTEGERS)
-    return _in_range(lengths, steps).to(device)
+    return _in_range(lengths_tensor(lengths, rows), steps).to(device)
 
 
 # An operator, so that compiled and exported models keep the check.

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 from lswm_kernels import LSWM, H3Conv, LongConv, parameter_groups
 from lswm_kernels.accuracy import relative_error
@@ -53,7 +54,10 @@ def shard(model, mesh):
 
 
 def gather(model):
-    return {name: value.full_tensor() for name, value in model.named_parameters()}
+    return {
+        name: v.full_tensor() if isinstance(v, DTensor) else v
+        for name, v in model.state_dict().items()
+    }
 
 
 def worker(rank, folder):
@@ -90,5 +94,6 @@ def test_two_processes_train_as_one(tmp_path):
 
     late = torch.load(tmp_path / "late.pt")
     assert 0.005 < late["conv.conv.kernel.weight"].std() < 0.02
-    assert (late["plain.cells.0.bias"][0] == 3).all() and late["plain.cells.0.bias"][2].all()
+    assert late["plain.cells.0.weight"].all() and not late["plain.cells.0.bias"].any()
+    assert torch.equal(late["plain.cells.1.offset"], start["plain.cells.1.offset"])
     assert (late["both_ways.cells.0.bias"][:, 0, -1] > 100).all()

@@ -1,13 +1,16 @@
 """One layer of `LSWM` in one direction: its parameters, and what happens to its input."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from lswm_kernels.recurrence.constants import WithConstants, constant
 from lswm_kernels.recurrence.functional import check_parameters
-from lswm_kernels.recurrence.init import initialise
+from lswm_kernels.recurrence.init import bias_offset, initialise, input_gain
+from lswm_kernels.recurrence.input_scale import scaled_input
+from lswm_kernels.recurrence.state import state_dtype
 from lswm_kernels.tensors import assign
 from lswm_kernels.validation import check_layer_input
 
@@ -15,14 +18,26 @@ from lswm_kernels.validation import check_layer_input
 Recurrence = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class Cell(nn.Module):
-    """`weight` and `bias` are as `lswm` takes them."""
+class Cell(WithConstants):
+    """`weight` and `bias + offset` are as `lswm` takes them."""
+
+    NEUTRAL: ClassVar[dict[str, float]] = {"offset": 0, "input_gain": 1, "input_limit": torch.inf}
+    offset: Tensor | None
+    input_gain: Tensor | None
+    input_limit: Tensor | None
 
     def __init__(
-        self, input_size: int, hidden_size: int, heads: int, init: str, **factory: Any
+        self,
+        input_size: int,
+        hidden_size: int,
+        heads: int,
+        layer: int,
+        init: str,
+        input_limit: float | None,
+        **factory: Any,
     ) -> None:
         super().__init__()
-        self.init = init
+        self.init, self._layer, self._input_limit = init, layer, input_limit
         # The cell adds its input to its state, so the two need one width.
         same_width = input_size == hidden_size
         self.projection = None if same_width else nn.Linear(input_size, hidden_size, **factory)
@@ -30,6 +45,7 @@ class Cell(nn.Module):
         shape = (6, width) if heads == 1 else (heads, 6, width)
         self.weight = nn.Parameter(torch.empty(*shape, width, **factory))
         self.bias = nn.Parameter(torch.empty(shape, **factory))
+        self._register_constants(like=self.bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -39,6 +55,7 @@ class Cell(nn.Module):
         initialise(self.init, *drawn)
         for parameter, values in zip(parameters, drawn, strict=True):
             assign(parameter, values)
+        self._reset_constants()
 
     def forward(self, x: Tensor, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
         """Runs `recurrence` on x [B, T, input_size] and this cell's parameters.
@@ -51,4 +68,24 @@ class Cell(nn.Module):
         if self.projection is not None:
             x = self.projection(x)
         check_parameters(weight, bias, x)
+        x = scaled_input(x, self.input_gain, self.input_limit, weight.shape[-1])
+        if (offset := self.offset) is not None:
+            # In the state's dtype, because 16 bits would round a small bias away.
+            bias = bias.to(state_dtype(bias.dtype)) + offset
         return recurrence(x, weight, bias)
+
+    def _constants(self) -> dict[str, Tensor | None]:
+        return {
+            "offset": bias_offset(self.init, self.bias.shape, self._layer),
+            "input_gain": constant(input_gain(self.init)),
+            "input_limit": constant(self._input_limit),
+        }
+
+    def _is_stored(self, names: Collection[str]) -> bool:
+        return holds_cell(names)
+
+
+def holds_cell(names: Collection[str], prefix: str = "") -> bool:
+    """Whether these keys name a cell's weight and bias, perhaps as pruning renames them."""
+    own = [name for name in names if name.startswith(prefix) and "projection." not in name]
+    return all(any(kind in name for name in own) for kind in ("weight", "bias"))

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-INITS = ("published", "long_memory")
+INITS = ("balanced", "published", "long_memory")
 
 _FORGET, _INPUT, _OUTPUT = 0, 1, 5
+_QKV = slice(2, 5)
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 2, 100_000  # steps; half the longest must fit in fp16
 
 
@@ -13,11 +14,37 @@ _SHORTEST_MEMORY, _LONGEST_MEMORY = 2, 100_000  # steps; half the longest must f
 def initialise(init: str, weight: Tensor, bias: Tensor) -> None:
     bound = weight.shape[-1] ** -0.5  # as in nn.Linear
     weight.uniform_(-bound, bound)
+    if init == "balanced":
+        weight[..., (_FORGET, _INPUT, _OUTPUT), :, :] /= 4  # the gates start near their offsets
+        bias.zero_()
+        return
     bias.uniform_(-bound, bound)
     bias[..., _FORGET, :] = 3
     bias[..., _INPUT, :] = bias[..., _OUTPUT, :] = 0
     if init == "long_memory":
         _lengthen_memory(weight, bias)
+
+
+def input_gain(init: str) -> float | None:
+    """The factor on a cell's input, which must stand out against the h and c added to it."""
+    return 3.0 if init == "balanced" else None
+
+
+def bias_offset(init: str, shape: torch.Size, layer: int) -> Tensor | None:
+    """What is always added to a bias of this shape. It outlasts weight decay and zeroed biases."""
+    if init != "balanced":
+        return None
+    with torch.device("cpu"):
+        offset = torch.zeros(shape)
+        # h is a product of q, k and v, which pass no signal near 0. Three bits of a feature's
+        # number give their signs, so that all eight patterns occur equally. The layer's number
+        # flips the sign of h, so that its constant part does not build up in the residual sum.
+        features = torch.arange(offset[..., 0, :].numel()).view_as(offset[..., :1, :]) ^ layer % 2
+        offset[..., _QKV, :] = 0.75 * (1 - 2 * (features >> torch.arange(3)[:, None] & 1))
+        # Most channels forget at once, and the last few of each head remember for up to 16 steps.
+        offset[..., _FORGET, :] = 8 * torch.linspace(0, 1, shape[-1]) ** 6 - 1
+        offset[..., _INPUT, :], offset[..., _OUTPUT, :] = -0.5, 3
+    return offset
 
 
 def _lengthen_memory(weight: Tensor, bias: Tensor) -> None:

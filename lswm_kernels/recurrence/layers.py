@@ -1,41 +1,62 @@
 """`LSWM`, which stands where `nn.LSTM` stands."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from lswm_kernels.recurrence.call import control_of
-from lswm_kernels.recurrence.cell import Cell
+from lswm_kernels.recurrence.cell import Cell, holds_cell
+from lswm_kernels.recurrence.constants import WithConstants, constant
 from lswm_kernels.recurrence.directions import BothWays
 from lswm_kernels.recurrence.functional import padding_mask
 from lswm_kernels.recurrence.init import INITS
+from lswm_kernels.recurrence.reference import DEFAULT_STATE
 from lswm_kernels.recurrence.resolve import Options, run
-from lswm_kernels.recurrence.state import LSWMState, stacked, unstacked
+from lswm_kernels.recurrence.state import LSWMState, stacked, state_dtype, unstacked
 from lswm_kernels.validation import (
     check_choice,
     check_count,
     check_layer_input,
+    check_positive,
     check_probability,
     check_tensor,
     checked_lengths,
 )
 
 
-class LSWM(nn.Module):
-    """A stack of LSWM layers.
+class LSWM(WithConstants):
+    """A stack of LSWM layers, which stands where `nn.LSTM` stands.
+
+    For the plain stack of published cells, pass `init="published", residual=False,
+    input_limit=None`.
 
     Args:
-        input_size, hidden_size, num_layers, bidirectional, dropout, device, dtype: as in `nn.LSTM`.
-            `hidden_size` defaults to `input_size`.
+        input_size: the width of the input. If it is not `hidden_size`, a linear map comes first.
+        hidden_size: the width of each layer and direction. It defaults to `input_size`.
+        num_layers: as in `nn.LSTM`.
         heads: the number of independent cells that share `hidden_size`.
+        bidirectional: as in `nn.LSTM`.
+        dropout: applied in training to the input of every layer but the first.
         batch_first: input is [B, T, input_size]. Unlike in `nn.LSTM`, this is the default.
-        init: "published", or "long_memory" for channels that remember up to 100,000 steps.
-        backend, parallel, recompute, grad_clip: as in `lswm`.
+        init: "balanced" for a cell that passes a signal, "published" for the author's init, or
+            "long_memory" for channels that remember up to 100,000 steps.
+        residual: from the second layer on, add a layer's output to its input.
+        input_limit: softly limit the RMS of each head's input to this. None turns the limit off.
+        backend: as in `lswm`. This and the next three are attributes, and can change between calls.
+        parallel: as in `lswm`.
+        recompute: as in `lswm`.
+        grad_clip: as in `lswm`.
+        device: where to make the parameters.
+        dtype: the parameters' dtype.
     """
+
+    NEUTRAL: ClassVar[dict[str, float]] = {"residual": 0.0}
+    residual: Tensor | None  # the factor on a layer's input in the residual sum
 
     def __init__(
         self,
@@ -47,7 +68,9 @@ class LSWM(nn.Module):
         bidirectional: bool = False,
         dropout: float = 0.0,
         batch_first: bool = True,
-        init: str = "published",
+        init: str = "balanced",
+        residual: bool = True,
+        input_limit: float | None = 1.5,
         backend: str | None = None,
         parallel: bool | None = False,
         recompute: bool = False,
@@ -65,6 +88,8 @@ class LSWM(nn.Module):
             raise ValueError(f"heads must divide hidden_size, {hidden_size}, got {heads}")
         check_probability("dropout", dropout)
         check_choice("init", init, INITS)
+        check_choice("residual", residual, (True, False))
+        check_positive("input_limit", input_limit)
         Options(backend, parallel, recompute, grad_clip).checked()
 
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
@@ -77,12 +102,24 @@ class LSWM(nn.Module):
         widths = [input_size] + [directions * hidden_size] * (num_layers - 1)
         # In the order of the state's first axis: by layer, then by direction.
         self.cells: Any = nn.ModuleList(
-            Cell(width, hidden_size, heads, init, device=device, dtype=dtype)
-            for width in widths
+            Cell(width, hidden_size, heads, layer, init, input_limit, device=device, dtype=dtype)
+            for layer, width in enumerate(widths)
             for _ in range(directions)
         )
+        self._residual = residual and num_layers > 1
+        self._register_constants(like=self.cells[0].bias)
+
+    def initial_state(self, batch_size: int) -> LSWMState:
+        """The state that None stands for, with fields [layers · directions, B, hidden_size]."""
+        check_count("batch_size", batch_size)
+        like = next(itertools.chain(self.buffers(), self.parameters()))
+        shape = (len(self.cells), batch_size, self.hidden_size)
+        factory: dict[str, Any] = {"dtype": state_dtype(like.dtype), "device": like.device}
+        return LSWMState(*[torch.full(shape, value, **factory) for value in DEFAULT_STATE])
 
     def reset_parameters(self) -> None:
+        """Draws every parameter anew, and restores the features that the layer was built with."""
+        self._reset_constants()
         for module in self.cells.modules():
             if isinstance(module, (Cell, nn.Linear)):
                 module.reset_parameters()
@@ -189,16 +226,25 @@ class LSWM(nn.Module):
         both_ways = BothWays(x, lengths, resets, control, options) if self.bidirectional else None
         finals: list[Tensor] = []
         for layer in range(self.num_layers):
-            if layer > 0 and self.dropout:
-                x = nn.functional.dropout(x, self.dropout, self.training)
+            y = nn.functional.dropout(x, self.dropout, self.training) if layer else x
             if both_ways is None:
                 one_way = partial(run, state=states[layer], control=control, options=options)
-                x, *final = cells[layer](x, one_way)
+                y, *final = cells[layer](y, one_way)
             else:
                 pair = slice(2 * layer, 2 * layer + 2)
-                x, *final = both_ways.run(x, cells[pair], states[pair])
+                y, *final = both_ways.run(y, cells[pair], states[pair])
             finals += final
+            if layer and (residual := self.residual) is not None:
+                # Autograd gets a copy, because DDP overwrites buffers at each call.
+                y = torch.addcmul(y, x, residual.to(y.dtype, copy=True))
+            x = y
         return x, torch.stack(finals) if len(finals) > 1 else finals[0][None]
+
+    def _constants(self) -> dict[str, Tensor | None]:
+        return {"residual": constant(1 if self._residual else None)}
+
+    def _is_stored(self, names: Collection[str]) -> bool:
+        return holds_cell(names, f"cells.{len(self.cells) - 1}.")
 
 
 def _batch_sizes(state: Any, lengths: Any, resets: Any) -> set[int]:

@@ -15,7 +15,7 @@ from lswm_kernels.dispatch import REFERENCE
 from lswm_kernels.recurrence import backends, ops, reference
 from lswm_kernels.recurrence.schedules.recompute import segment_count
 from lswm_kernels.recurrence.state import default_state, state_dtype
-from lswm_kernels.validation import check_choice
+from lswm_kernels.validation import check_choice, check_positive
 
 _BACKENDS = (None, REFERENCE, *backends.NAMES)
 
@@ -32,9 +32,7 @@ class Options(NamedTuple):
         check_choice("backend", self.backend, _BACKENDS)
         check_choice("parallel", self.parallel, (False, True, None))
         check_choice("recompute", self.recompute, (False, True))
-        limit = self.grad_clip
-        if limit is not None and not (isinstance(limit, (int, float)) and limit > 0):
-            raise ValueError(f"grad_clip must be a positive number or None, got {limit!r}")
+        check_positive("grad_clip", self.grad_clip)
         return self
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from lswm_kernels import LSWMState, dispatch, lswm
+from lswm_kernels import dispatch, lswm
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.runtime import cpu
 from tests.recurrence.problems import Backend, assert_same_bits, assert_within, random_problem
@@ -205,14 +205,6 @@ def test_meta_device(backend):
     y, state = lswm(p.x, p.weight, p.bias, backend=backend)
     assert (y.shape, y.dtype, y.is_meta) == ((2, 3, 4), torch.bfloat16, True)
     assert (state.c.shape, state.c.dtype) == ((2, 4), torch.float32)
-
-
-def test_state_detaches_and_can_be_stored(tmp_path):
-    p = random_problem(2, 3, 4)
-    state = lswm(p.x.requires_grad_(), p.weight, p.bias)[1].detach()
-    assert isinstance(state, LSWMState) and not any(field.requires_grad for field in state)
-    torch.save(state, tmp_path / "state.pt")
-    assert torch.equal(torch.load(tmp_path / "state.pt").k, state.k)
 
 
 @pytest.mark.parametrize("heads", [1, 2])

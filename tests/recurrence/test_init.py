@@ -29,7 +29,7 @@ def test_input_gates_are_shut_by_memory_length_but_can_open():
 
 
 def test_all_else_is_as_published():
-    long, published = cell(16, init="long_memory"), cell(16)
+    long, published = cell(16, init="long_memory"), cell(16, init="published")
     assert torch.equal(long.bias[2:], published.bias[2:])
     assert torch.equal(long.weight[[0, 2, 3, 4, 5]], published.weight[[0, 2, 3, 4, 5]])
 

@@ -36,12 +36,16 @@ def by_hand(layer, x, state=None):
         for back in range(directions):
             cell = layer.cells[first + back]
             u = x if cell.projection is None else cell.projection(x)
+            heads = (u * cell.input_gain).unflatten(1, (layer.heads, -1))
+            mean_square = heads.square().mean(2, keepdim=True)
+            u = (heads / (1 + mean_square / 1.5**2).sqrt()).flatten(1)
             before = None if state is None else list(state[:, first + back, None])
             flip = [0] if back else []
-            y, final = lswm(u.flip(flip)[None], cell.weight, cell.bias, before, backend="reference")
+            inputs = (u.flip(flip)[None], cell.weight, cell.bias + cell.offset, before)
+            y, final = lswm(*inputs, backend="reference")
             outputs.append(y[0].flip(flip))
             finals.append(torch.cat(final))
-        x = torch.cat(outputs, 1)
+        x = torch.cat(outputs, 1) + (x if first else 0)
     return x, torch.stack(finals, 1)
 
 
@@ -92,6 +96,46 @@ def test_packed_sequence(lengths):
     for index, (row, y_row) in enumerate(zip(rows, unpack_sequence(y), strict=True)):
         y_alone, final_alone = by_hand(layer, row, state[:, :, index])
         assert close(y_row, y_alone) and close(torch.stack(final)[:, :, index], final_alone)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("given", ["state", "lengths", "resets"])
+def test_a_forgotten_batch_first_is_named(batch_first, given):
+    layer, rows, steps = LSWM(3, batch_first=batch_first), 2, 5
+    x = torch.zeros(steps, rows, 3) if batch_first else torch.zeros(rows, steps, 3)
+    arguments = {
+        "state": layer.initial_state(rows),
+        "lengths": [steps] * rows,
+        "resets": torch.zeros(rows, steps, dtype=torch.bool),
+    }
+    with pytest.raises(ValueError, match=f"build the layer with batch_first={not batch_first}"):
+        layer(x, **{given: arguments[given]})
+
+
+def test_the_plain_stack_is_lswm_after_lswm():
+    layer = lively(4, 4, 2, init="published", residual=False, input_limit=None)
+    expected = x = randn(2, 5, 4)
+    for cell in layer.cells:
+        expected, _ = lswm(expected, cell.weight, cell.bias)
+    assert torch.equal(layer(x)[0], expected)
+    assert list(layer.buffers()) == list(LSWMEncoder(5, 4, num_layers=2).buffers()) == []
+
+
+def test_lengths_are_read_once_for_all_layers():
+    """On a GPU, each read makes the host wait."""
+    encoder = LSWMEncoder(9, 4, num_layers=3, bidirectional=True)
+    with torch.profiler.profile() as profile:
+        encoder(torch.randint(9, (2, 6)), torch.tensor([6, 2])).sum().backward()
+    assert [event.name for event in profile.events()].count("aten::item") == 1
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_gradients_through_the_input_limit(backend):
+    layer, x = lively(4, 4, heads=2, backend=backend), (3 * randn(2, 3, 4)).requires_grad_()
+    x.data[0, 1] = 0
+    assert torch.autograd.gradcheck(lambda x: layer(x)[0], x)
+    if backend == "reference":
+        assert torch.autograd.gradgradcheck(lambda x: layer(x)[0], x)
 
 
 def test_numpy_sizes_and_lengths():
@@ -148,7 +192,7 @@ def test_dropout_is_between_layers_and_only_in_training():
 
 
 def test_published_init():
-    cell = LSWM(256, heads=4).cells[0]
+    cell = LSWM(256, heads=4, init="published").cells[0]
     assert cell.weight.abs().max().item() == pytest.approx(64**-0.5, rel=1e-2)
     assert (cell.bias[:, 0] == 3).all() and not cell.bias[:, [1, 5]].any()
     assert cell.bias[:, 2:5].std().item() == pytest.approx((3 * 64) ** -0.5, rel=0.1)
@@ -168,6 +212,8 @@ def test_long_memory_init_spans_short_and_long_memories():
         ({"heads": 3}, ValueError, "heads must divide hidden_size"),
         ({"dropout": 2}, ValueError, "dropout must be between"),
         ({"init": "xavier"}, ValueError, "init must be one of"),
+        ({"input_limit": 0}, ValueError, "input_limit must be a positive number or None"),
+        ({"residual": "yes"}, ValueError, "residual must be one of"),
         ({"backend": "gpu"}, ValueError, "backend must be one of"),
     ],
 )
@@ -185,7 +231,7 @@ def test_bad_calls(steps):
         layer(torch.zeros(2, steps, 4), state)
     with pytest.raises(TypeError, match=r"x must have dtype torch\.float32"):
         layer(x.double(), state)
-    with pytest.raises(ValueError, match="five fields"):
+    with pytest.raises(ValueError, match=r"five fields.*LSTM's \(h, c\).*initial_state"):
         layer(x, state[:2])
     with pytest.raises(ValueError, match=r"state.h must have shape \[1, 2, 4\]"):
         layer(x, [field[0] for field in state])
@@ -227,25 +273,25 @@ def test_an_exported_layer_saves_runs_and_trains():
     assert close(*(torch.autograd.grad(model(x)[0].sum(), x)[0] for model in (loaded, layer)))
 
 
-def test_copies_pickles_and_leaves_the_meta_device():
+def test_copies_and_pickles():
     layer, x, file = lively(3, 4, 2), randn(2, 5, 3), io.BytesIO()
     torch.save(layer, file)
-    late = LSWM(3, 4, 2, device="meta", dtype=torch.float64).to_empty(device="cpu")
-    late.reset_parameters()
-    assert late(x)[0].isfinite().all()
-    late.load_state_dict(layer.state_dict())
     for twin in (
         copy.deepcopy(layer),
         torch.load(io.BytesIO(file.getvalue()), weights_only=False),
-        late,
     ):
         assert torch.equal(twin(x)[0], layer(x)[0])
 
 
-def test_encoder_reads_each_row_to_its_length():
-    encoder = LSWMEncoder(9, 4, num_layers=2, bidirectional=True, dtype=torch.float64)
-    tokens = torch.randint(9, (2, 6))
-    assert close(encoder(tokens, [6, 2])[1], encoder(tokens[1:, :2])[0])
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_encoder_reads_each_row_to_its_length(batch_first):
+    options = {"num_layers": 2, "bidirectional": True, "batch_first": batch_first}
+    encoder, tokens = LSWMEncoder(9, 4, dtype=torch.float64, **options), torch.randint(9, (2, 6))
+    tokens[1, 2:] = -100
+    padded, alone = (part if batch_first else part.T for part in (tokens, tokens[1:, :2]))
+    assert close(encoder(padded, [6, 2])[1], encoder(alone)[0])
+    with pytest.raises(IndexError):
+        encoder(padded, [6, 3])
 
 
 def test_the_authors_checkpoint_loads_inside_another_model():

@@ -1,0 +1,54 @@
+"""A default `LSWM` learns, in the settings where a plain stack of published cells does not."""
+
+import pytest
+import torch
+from torch import nn
+
+from lswm_kernels import LSWM
+
+
+def accuracy_after_training(layer, std=1.0, mean=0.0, steps=80):
+    """The task is to name the sign that a feature had one step ago."""
+    head = nn.Linear(layer.hidden_size, 1)
+    optimizer = torch.optim.Adam([*layer.parameters(), *head.parameters()], 0.02)
+    for _ in range(steps):
+        noise = torch.randn(8, 17, layer.input_size)
+        signs, logits = noise[:, :-1, :1] > 0, head(layer(mean + std * noise[:, 1:])[0])
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(logits, signs.float()).backward()
+        optimizer.step()
+    return ((logits > 0) == signs)[:, 1:].float().mean()
+
+
+@pytest.mark.parametrize(("depth", "heads"), [(1, 1), (2, 4), (8, 1)])
+def test_a_stack_learns(depth, heads):
+    assert accuracy_after_training(LSWM(3, 16, depth, heads=heads)) > 0.9
+
+
+@pytest.mark.parametrize(("std", "mean"), [(0.1, 0), (1000, 0), (1, 3)])
+def test_it_learns_from_input_of_any_size(std, mean):
+    assert accuracy_after_training(LSWM(3, 16), std, mean, steps=200) > 0.85
+
+
+@pytest.mark.parametrize("redraw", [nn.init.orthogonal_, lambda w: nn.init.normal_(w, std=0.02)])
+def test_it_learns_after_a_script_zeroes_biases_and_redraws_weights(redraw):
+    layer = LSWM(3, 16, 2)
+    for name, parameter in layer.named_parameters():
+        nn.init.zeros_(parameter) if "bias" in name else redraw(parameter)
+    assert accuracy_after_training(layer) > 0.9
+
+
+@pytest.mark.parametrize("heads", [1, 8])
+@pytest.mark.parametrize(("std", "mean"), [(0.1, 0), (5, 0), (1000, 0), (1, 1000)])
+def test_gradients_stay_moderate_over_many_steps(std, mean, heads):
+    layer = LSWM(32, 32, 2, heads=heads, bidirectional=True)
+    x = torch.randn(2, 1000, 32) * std + mean
+    x[..., :4] *= 100  # one head's input is far larger than the others'
+    layer(x)[0].square().mean().backward()
+    assert 1e-3 < nn.utils.get_total_norm([p.grad for p in layer.parameters()]) < 10
+
+
+def test_each_layer_passes_a_signal():
+    x = torch.randn(16, 50, 64)
+    one, two = (LSWM(64, 64, depth, residual=False)(x)[0].std(0).mean() for depth in (1, 2))
+    assert one > 0.05 and two > one / 10
