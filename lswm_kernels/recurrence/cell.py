@@ -77,7 +77,7 @@ class Cell(WithConstants):
     def _constants(self) -> dict[str, Tensor | None]:
         return {
             "offset": bias_offset(self.init, self.bias.shape, self._layer),
-            "input_gain": constant(input_gain(self.init)),
+            "input_gain": constant(input_gain(self.init, self._layer)),
             "input_limit": constant(self._input_limit),
         }
 

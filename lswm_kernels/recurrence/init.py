@@ -25,9 +25,11 @@ def initialise(init: str, weight: Tensor, bias: Tensor) -> None:
         _lengthen_memory(weight, bias)
 
 
-def input_gain(init: str) -> float | None:
+def input_gain(init: str, layer: int) -> float | None:
     """The factor on a cell's input, which must stand out against the h and c added to it."""
-    return 3.0 if init == "balanced" else None
+    if init != "balanced":
+        return None
+    return 6.0 if layer else 3.0  # a layer's output is smaller than typical data
 
 
 def bias_offset(init: str, shape: torch.Size, layer: int) -> Tensor | None:
@@ -40,9 +42,9 @@ def bias_offset(init: str, shape: torch.Size, layer: int) -> Tensor | None:
         # number give their signs, so that all eight patterns occur equally. The layer's number
         # flips the sign of h, so that its constant part does not build up in the residual sum.
         features = torch.arange(offset[..., 0, :].numel()).view_as(offset[..., :1, :]) ^ layer % 2
-        offset[..., _QKV, :] = 0.75 * (1 - 2 * (features >> torch.arange(3)[:, None] & 1))
-        # Most channels forget at once, and the last few of each head remember for up to 16 steps.
-        offset[..., _FORGET, :] = 8 * torch.linspace(0, 1, shape[-1]) ** 6 - 1
+        offset[..., _QKV, :] = 0.6 * (1 - 2 * (features >> torch.arange(3)[:, None] & 1))
+        # Most channels forget at once, and the last few of each head remember for up to 18 steps.
+        offset[..., _FORGET, :] = 10 * torch.linspace(0, 1, shape[-1]) ** 5 - 2
         offset[..., _INPUT, :], offset[..., _OUTPUT, :] = -0.5, 3
     return offset
 
