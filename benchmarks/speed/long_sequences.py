@@ -1,5 +1,6 @@
 """One long row, forward + backward: `parallel` and `recompute` beside our own sequential kernel."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -34,7 +35,8 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
 
     def reading(steps: int, layer: LSWM, dtype: torch.dtype = dtype) -> run.Inputs:
         tokens = text.training[torch.arange(steps) % len(text.training)].long().to(device)
-        return run.Inputs.of(model.embedding(tokens[None]).detach().to(dtype), layer)
+        x = model.embedding(tokens[None]).detach().to(dtype)
+        return run.Inputs.of(x, copy.deepcopy(layer).to(device, dtype))
 
     longest, trained = lengths[-1], model.body.lswm
     label = f"lswm training in parallel, B = 1, T = {longest:,}"

@@ -75,21 +75,21 @@ def _beside_built_rivals(inputs: run.Inputs) -> Case:
 
 
 def _single_step(device: torch.device) -> Case:
-    layer, cell = LSWM(128, init="published", device=device), nn.LSTMCell(128, 128, device=device)
-    for module in (layer, cell):
-        module.requires_grad_(False)
-    x, parameters = torch.randn(1, 1, 128, device=device), list(layer.parameters())
-    (_, state), (_, layer_state), cell_state = lswm(x, *parameters), layer(x), cell(x[0])
-    exact = lswm(
-        *[t.double() for t in (x, *parameters)], [f.double() for f in state], backend="reference"
-    )
+    layer = LSWM(128, device=device).requires_grad_(False)
+    cell = nn.LSTMCell(128, 128, device=device).requires_grad_(False)
+    x = torch.randn(1, 1, 128, device=device)
+    inputs = run.Inputs.of(x, layer)
+    operands = (inputs.x, inputs.weight, inputs.bias)
+    (_, state), (_, layer_state), cell_state = lswm(*operands), layer(x), cell(x[0])
+    wide = [tensor.double() for tensor in operands]
+    exact, _ = lswm(*wide, [field.double() for field in state], backend="reference")
 
     def ours(call: Callable[[], tuple]) -> Method:
-        return Method(call, relative_error(call()[0], exact[0]), limit=1e-5)
+        return Method(call, relative_error(call()[0], exact), limit=1e-5)
 
     methods = {
-        "lswm": partial(ours, partial(lswm, x, *parameters, state)),
-        "LSWM": partial(ours, partial(layer, x, layer_state)),
+        "lswm": partial(ours, partial(lswm, *operands, state)),
+        "LSWM, the whole layer": partial(ours, partial(layer, x, layer_state)),
         "nn.LSTMCell": lambda: Method(partial(cell, x[0], cell_state)),
     }
     return Case("one inference step, width 128, B = 1", methods)

@@ -45,16 +45,17 @@ class Inputs:
     @classmethod
     def of(cls, x: Tensor, layer: LSWM, backward: bool = True) -> "Inputs":
         """What the first cell of `layer` passes to `lswm`."""
-        cell, width = layer.cells[0], layer.hidden_size // layer.heads
-        weight, bias = cell.weight.detach().view(-1, 6, width, width), cell.bias.detach()
-        dy = torch.randn_like(x) if backward else None
-        return cls(x, weight.to(x), bias.view(-1, 6, width).to(x), dy)
+        with torch.no_grad():
+            x, weight, bias = layer.cells[0](x, lambda *arguments: arguments)
+        shape = (layer.heads, 6, weight.shape[-1])
+        weight, bias = weight.detach().view(*shape, -1).to(x), bias.detach().view(shape).to(x)
+        return cls(x, weight, bias, torch.randn_like(x) if backward else None)
 
     @classmethod
     def random(cls, shape: Shape, device: torch.device, backward: bool = True) -> "Inputs":
         dtype, rows, steps, heads, width = shape
         x = torch.randn(rows, steps, heads * width, device=device, dtype=dtype)
-        layer = LSWM(heads * width, heads=heads, init="published", device=device)
+        layer = LSWM(heads * width, heads=heads, init="published", device=device, dtype=dtype)
         return cls.of(x, layer, backward)
 
     @property
