@@ -16,6 +16,7 @@ struct ParameterSums {
   Matrices<T> weight, bias;
 };
 
+// Takes one block of rows back through all of time.
 template <class T>
 class alignas(kCacheLine) BackwardBlock {
  public:
@@ -190,6 +191,7 @@ class alignas(kCacheLine) BackwardBlock {
     }
   }
 
+  // A step past the end of a row passes the gradients on, and must add nothing to the weights'.
   void hold(int64_t r, Step step, Range features) const {
     T* dx = dx_.at(r, step.t);
     const int64_t n = step.tape_row + r;

@@ -3,10 +3,12 @@
 #include "prefetch.h"
 #include "products.h"
 #include "sweep.h"
+#include "unpacked.h"
 
 namespace lswm {
 namespace {
 
+// Takes one block of rows through all of time.
 template <class T>
 class alignas(kCacheLine) ForwardBlock {
  public:
@@ -134,6 +136,7 @@ class alignas(kCacheLine) ForwardBlock {
     }
   }
 
+  // A step past the end of a row leaves its state alone, and outputs zeros.
   void hold(int64_t r, int64_t t, Range features) const {
     T *y = y_.at(r, t), *saved = saved_.at(r, t);
     for_each_vector<T>(features, [&](int64_t j, auto access) {

@@ -1,4 +1,5 @@
-// The one layout of every private matrix: weights, activations and gradients.
+// The layout of every scratch matrix: weights, activations and gradients. A panel is a strip of
+// columns, two vectors wide.
 #pragma once
 
 #include <algorithm>

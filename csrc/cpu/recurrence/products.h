@@ -14,7 +14,8 @@ LSWM_INLINE inline void call_with_rows(Range tile, Body& body) {
   if constexpr (Rows > 1) call_with_rows<Rows - 1>(tile, body);
 }
 
-// Calls body(first row, row count as a constant) on even tiles of at most MaxRows rows.
+// Cuts `rows` into nearly equal tiles of at most MaxRows. Calls body(first row, row count) on each,
+// with the count as a compile-time constant, so that a tile's sums can stay in registers.
 template <int MaxRows, class Body>
 LSWM_INLINE inline void for_each_tile(int64_t rows, Body body) {
   for (int64_t first = 0, left = ceil_div(rows, MaxRows); left > 0; --left) {
@@ -93,7 +94,7 @@ int64_t tile_count(int64_t rows, int64_t width) {
   return ceil_div(rows, tile_rows(count)) * ceil_div(panel_count<T>(width), count);
 }
 
-// Calls body(first panel, panel count as a constant), Count panels at a time and then fewer.
+// Calls body(first panel, panel count as a constant) on the widest tiles that fit, up to `most`.
 template <int Count, class Body>
 LSWM_INLINE inline void for_each_tile_column(Range panels, int most, Body body) {
   for (; Count <= most && panels.size() >= Count; panels.begin += Count) {
@@ -108,12 +109,12 @@ void multiply(Panels<T> a, int64_t rows, Panels<T> b, int64_t width, Range panel
               Prefetcher<T>& prefetcher) {
   for_each_tile_column<kMostPanels>(panels, panels_at_once(rows), [&](int64_t p, auto columns) {
     constexpr int kCount = decltype(columns)::value;
-    for_each_tile<kCount == kMostPanels ? 1 : tile_rows(kCount)>(
-        rows, [&](int64_t row, auto count) {
-          multiply_tile<decltype(count)::value, kCount>(a.from_row(row), from_panel(b, p), width,
-                                                        from_panel(result, p).from_row(row),
-                                                        prefetcher.next_share());
-        });
+    constexpr int kRows = kCount == kMostPanels ? 1 : tile_rows(kCount);
+    for_each_tile<kRows>(rows, [&](int64_t row, auto count) {
+      multiply_tile<decltype(count)::value, kCount>(a.from_row(row), from_panel(b, p), width,
+                                                    from_panel(result, p).from_row(row),
+                                                    prefetcher.next_share());
+    });
   });
 }
 
@@ -152,70 +153,6 @@ void accumulate_rows(Panels<T> a, int64_t depth, Range panels, Panels<T> sum) {
       tile.template add_outer_product<0>(&one, from_panel(a, p), n);
     tile.template store<true>(from_panel(sum, p));
   });
-}
-
-// Lane i of the result is the total of sums[i]. There are as many sums as lanes.
-template <int Count, class V>
-LSWM_INLINE inline V totals(V (&sums)[Count]) {
-  LSWM_UNROLL
-  for (int round = 1; round <= __builtin_ctz(Count); ++round) {
-    const int half = Count >> round;
-    LSWM_UNROLL
-    for (int i = 0; i < half; ++i) {
-      zip(sums[i], sums[i + half]);
-      sums[i] += sums[i + half];
-    }
-  }
-  return sums[0];
-}
-
-// Dot products of Rows rows of a with Features of the weight's rows, from `feature` on.
-template <int Rows, int Features, class T>
-[[gnu::noinline]] void dot_tile(Panels<T> a, const T* weight, int64_t width, int64_t feature,
-                                Panels<T> result) {
-  const int64_t real = std::min<int64_t>(Features, width - feature);
-  Vector<T> sums[Rows][Features] = {};
-  for_each_vector<T>({0, width}, [&](int64_t k, auto access) LSWM_INLINE {
-    LSWM_UNROLL
-    for (int f = 0; f < Features; ++f) {
-      const Vector<T> w = access.load(weight + (feature + (f < real ? f : 0)) * width + k);
-      LSWM_UNROLL
-      for (int r = 0; r < Rows; ++r) sums[r][f] += w * a(r, k);
-    }
-  });
-  LSWM_UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    if constexpr (Features == kLanes<T>) {
-      result(r, feature) = totals(sums[r]);
-    } else {
-      LSWM_UNROLL
-      for (int f = 0; f < Features; ++f) result.address(r, feature)[f] = total<T>(sums[r][f]);
-    }
-    std::fill(result.address(r, feature) + real, result.address(r, feature) + Features, T(0));
-  }
-}
-
-// result = a · weightᵀ, straight from the row-major weight: for calls too short to repay packing.
-template <class T>
-void multiply_unpacked(Panels<T> a, int64_t rows, const T* weight, int64_t width, Range panels,
-                       Panels<T> result) {
-  constexpr int kFeatures = 4, kWidestInL1 = 256;
-  const Range features = features_of<T>(panels, width);
-  // A whole vector of one row's results adds up fastest, but each row then reads the weights again.
-  if (rows == 1 || width <= kWidestInL1) {
-    for (int64_t j = features.begin; j < features.end; j += kLanes<T>) {
-      for (int64_t r = 0; r < rows; ++r) {
-        dot_tile<1, kLanes<T>>(a.from_row(r), weight, width, j, result.from_row(r));
-      }
-    }
-    return;
-  }
-  for (int64_t j = features.begin; j < features.end; j += kFeatures) {
-    for_each_tile<kTileSums / kFeatures>(rows, [&](int64_t row, auto count) {
-      dot_tile<decltype(count)::value, kFeatures>(a.from_row(row), weight, width, j,
-                                                  result.from_row(row));
-    });
-  }
 }
 
 }  // namespace lswm

@@ -57,7 +57,9 @@ class Sequence {
   int64_t row_stride_, step_stride_;
 };
 
-// One head's share of some consecutive rows.
+// One head's share of some consecutive rows. It lies on the stack of a crew's leader, like the
+// object that runs it, and both have cache lines of their own because the helpers keep reading
+// them.
 struct alignas(kCacheLine) Block {
   const LswmSweep& sweep;
   int64_t head, head_in_wave;
