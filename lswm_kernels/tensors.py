@@ -16,6 +16,11 @@ def unit_stride(tensor: MaybeTensor) -> MaybeTensor:
     return distinct.clone(memory_format=torch.contiguous_format).expand(tensor.shape)
 
 
+def cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
+    """`tensor.to(dtype)`, but quicker where there is nothing to do."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
 def widened(tensor: Tensor) -> Tensor:
     """In the dtype that arithmetic uses: fp32, unless it is fp64."""
     return tensor if tensor.dtype.itemsize >= 4 else tensor.float()

@@ -6,16 +6,16 @@ from torch.nn.functional import pad
 
 from lswm_kernels.conv.backends.contract import Call, Gradients
 from lswm_kernels.conv.reference import wrap
-from lswm_kernels.tensors import MaybeTensor
+from lswm_kernels.tensors import cast
 
 
 def fit(call: Call) -> Call:
     """The same convolution, with the dtypes and lengths that the backends' contract asks."""
     u, kernel, skip, pre_gate, post_gate, reverse, circular, resets = call
     length, dtype = u.shape[2], torch.promote_types(u.dtype, torch.float32)
-    kernel, skip, reverse = _cast(kernel, dtype), _cast(skip, dtype), _cast(reverse, dtype)
+    kernel, skip, reverse = cast(kernel, dtype), cast(skip, dtype), cast(reverse, dtype)
     # An exported program does not check the dtypes of its inputs.
-    pre_gate, post_gate = _cast(pre_gate, u.dtype), _cast(post_gate, u.dtype)
+    pre_gate, post_gate = cast(pre_gate, u.dtype), cast(post_gate, u.dtype)
     if overlap(call):
         kernel = wrap(kernel, length)
         if reverse is not None:
@@ -54,8 +54,4 @@ def _shaped_like(operand: Tensor, gradient: Tensor | None) -> Tensor:
         return torch.zeros_like(operand, memory_format=torch.contiguous_format)
     if gradient.shape != operand.shape:
         gradient = pad(gradient, (0, operand.shape[-1] - gradient.shape[-1]))
-    return _cast(gradient, operand.dtype)
-
-
-def _cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
-    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+    return cast(gradient, operand.dtype)

@@ -32,9 +32,7 @@ class Direct {
     upcoming.request_share();
     if (step.output) filter<-1>(results_[kZ], z, count, reach, upcoming);
     if (step.dz) filter<1>(results_[kG], g, count, reach, upcoming);
-    for (int64_t delay = -reach.ahead; step.df && delay <= reach.behind; ++delay) {
-      sums_[kMargin + delay] += lane_sums(z, g + delay, count);
-    }
+    if (step.df) correlate(z, g, count, reach);
   }
 
   Frame<T> result(Operand operand, const Step<T>& step) {
@@ -77,6 +75,24 @@ class Direct {
       if (kVectors == kBlock) upcoming.request_share();
     }
     if constexpr (kVectors > 1) filter<kSign, kVectors / 2>(to, from, count, reach, upcoming);
+  }
+
+  // sums_[delay] += Σ z[t]·g[t + delay]
+  template <int kVectors = kBlock>
+  LSWM_INLINE void correlate(const T* z, const T* g, int64_t count, Reach reach) {
+    constexpr int64_t kStride = kVectors * kLanes<T>;
+    for (; count > kStride - kLanes<T>; z += kStride, g += kStride, count -= kStride) {
+      Vector<T> held[kVectors];
+      LSWM_UNROLL
+      for (int j = 0; j < kVectors; ++j) held[j] = load(z + j * kLanes<T>);
+      for (int64_t delay = -reach.ahead; delay <= reach.behind; ++delay) {
+        Vector<T> sum = held[0] * load(g + delay);
+        LSWM_UNROLL
+        for (int j = 1; j < kVectors; ++j) sum += held[j] * load(g + delay + j * kLanes<T>);
+        sums_[kMargin + delay] += sum;
+      }
+    }
+    if constexpr (kVectors > 1) correlate<kVectors / 2>(z, g, count, reach);
   }
 
   Reach reach_{};

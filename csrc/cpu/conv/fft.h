@@ -21,7 +21,8 @@ namespace lswm::conv {
 
 // A pass does this many levels of butterflies, on values that take half of the registers.
 constexpr int kPassLevels = kVectorRegisters == 32 ? 3 : 2;
-constexpr int kLeafVectors = 1 << kPassLevels;
+// With 16 registers a leaf spills, but a smaller one would wait on its own results for longer.
+constexpr int kLeafLevels = 3, kLeafVectors = 1 << kLeafLevels;
 
 template <class T>
 constexpr int kLeafSize = kLeafVectors * kLanes<T>;
@@ -75,7 +76,7 @@ class Fft {
     for (int j = 0; j < kLeafVectors; ++j) {
       x.at[j] = {load(signal.re + first + j * kLanes<T>), load(signal.im + first + j * kLanes<T>)};
     }
-    levels_across_vectors<false, false>(x.at, node_twiddles<kPassLevels>(node));
+    levels_across_vectors<false, false>(x.at, node_twiddles<kLeafLevels>(node));
     levels_across_lanes<false>(x, node);
     return x;
   }
@@ -86,7 +87,7 @@ class Fft {
     // Hides that these are `finish`'s twiddles, which are cheaper to load again than to spill.
     asm("" : "+r"(node));
     levels_across_lanes<true>(x, node);
-    levels_across_vectors<true, false>(x.at, node_twiddles<kPassLevels>(node));
+    levels_across_vectors<true, false>(x.at, node_twiddles<kLeafLevels>(node));
     T *const re = signal.re + leaf * kLeafSize<T>, *const im = signal.im + leaf * kLeafSize<T>;
     LSWM_UNROLL
     for (int j = 0; j < kLeafVectors; ++j) {
@@ -96,25 +97,20 @@ class Fft {
   }
 
  private:
-  // The twiddles of a few levels from a node down. A right-hand child's is i times its sibling's.
+  // The twiddles of a few levels from a node down, numbered as if that node were node 1.
   template <int kLevels>
   struct NodeTwiddles {
-    Points<T> left[1 << (kLevels - 1)];
-
-    LSWM_INLINE Points<T> at(int level, int branch) const {
-      const Points<T> twiddle = left[((1 << level) + branch) / 2];
-      return branch % 2 ? times_i(twiddle) : twiddle;
-    }
+    Points<T> at[1 << kLevels];
   };
 
   template <int kLevels>
   LSWM_INLINE NodeTwiddles<kLevels> node_twiddles(int64_t node) const {
     NodeTwiddles<kLevels> twiddles;
     LSWM_UNROLL
-    for (int slot = 0; slot < 1 << (kLevels - 1); ++slot) {
-      const int level = slot ? 32 - __builtin_clz(slot) : 0;
-      const int64_t descendant = (node << level) + (slot ? 2 * slot - (1 << level) : 0);
-      twiddles.left[slot] = {broadcast(re_[descendant]), broadcast(im_[descendant])};
+    for (int index = 1; index < 1 << kLevels; ++index) {
+      const int level = 31 - __builtin_clz(index);
+      const int64_t descendant = ((node - 1) << level) + index;
+      twiddles.at[index] = {broadcast(re_[descendant]), broadcast(im_[descendant])};
     }
     return twiddles;
   }
@@ -179,7 +175,7 @@ class Fft {
               const Points<T> power = {broadcast(table.powers_re[k][n]),
                                        broadcast(table.powers_im[k][n])};
               const Points<T> term = n == 0     ? x[in]
-                                     : kInverse ? x[in] * conjugate(power)
+                                     : kInverse ? times_conjugate(x[in], power)
                                      : kReal    ? power * x[in].re
                                                 : power * x[in];
               sums[out] = in ? sums[out] + term : term;
@@ -217,7 +213,7 @@ class Fft {
       LSWM_UNROLL
       for (int j = 0; j < 1 << kLevels; ++j) {
         if (j & span) continue;
-        const Points<T> twiddle = twiddles.at(level, j >> (kLevels - level));
+        const Points<T> twiddle = twiddles.at[(1 << level) + (j >> (kLevels - level))];
         if (kInverse) {
           inverse_butterfly(x[j], x[j + span], twiddle);
         } else if (kReal && level == 0) {

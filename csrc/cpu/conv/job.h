@@ -52,6 +52,9 @@ class Job {
   // items in a form, then those sums in the task's row, then the tasks' rows in double.
   static constexpr int64_t kItemsInASum = 32, kItemsInAPart = 32 * kItemsInASum;
 
+  // In positions. Short rows are fetched several items ahead, or they would not arrive in time.
+  static constexpr int64_t kPrefetchDistance = 128;
+
   struct Item {
     int64_t channel;
     const Window* window;
@@ -103,10 +106,16 @@ class Job {
     const int64_t count = bucket.windows.size();
     const Window* const first = bucket.windows.data();
     Item item = {filter * sharers_ + items.begin / count, first + items.begin % count};
-    for (int64_t done = 1; done <= items.size(); ++done) {
-      const Item next = item.window + 1 < first + count ? Item{item.channel, item.window + 1}
-                                                        : Item{item.channel + 1, first};
-      Upcoming upcoming = rows_of(next);
+    const auto advance = [&](Item& each) {
+      if (++each.window == first + count) each = {each.channel + 1, first};
+    };
+    Item fetched = item;
+    for (int64_t ahead = 0; ahead < kPrefetchDistance;
+         ahead += std::max<int64_t>(first->own.size(), 32)) {
+      advance(fetched);
+    }
+    for (int64_t done = 1; done <= items.size(); ++done, advance(item), advance(fetched)) {
+      Upcoming upcoming = rows_of(fetched);
       if (direction_ == Direction::kForward) {
         convolve(form, item, gated(y_, in_.post_gate, item), upcoming);
       } else {
@@ -117,7 +126,6 @@ class Job {
                                bucket.reach.within(bucket.longest_document));
       }
       threads.report_work(32 * item.window->own.size());
-      item = next;
     }
   }
 
@@ -159,7 +167,7 @@ class Job {
 
   Upcoming rows_of(Item item) const {
     Upcoming upcoming;
-    if (item.channel == call_.channels) return upcoming;
+    if (item.channel >= call_.channels) return upcoming;
     for (const ConvRows* rows :
          {&in_.u, &in_.pre_gate, &in_.post_gate, &y_, &out_.u, &out_.pre_gate, &out_.post_gate}) {
       upcoming.add(row(*rows, item), item.window->own);

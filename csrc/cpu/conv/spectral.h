@@ -85,7 +85,7 @@ class Spectral {
         if (g.inverse) {
           LSWM_UNROLL
           for (int j = 0; j < kLeafVectors; ++j)
-            x.at[j] = x.at[j] * Points<T>{f[j].re + skip, -f[j].im};
+            x.at[j] = times_conjugate(x.at[j], {f[j].re + skip, f[j].im});
           upcoming.request_share();
           fft_->start_inverse(x, g, leaf);
         }
@@ -152,7 +152,7 @@ class Spectral {
         sum.at[j] = multiply_add(conjugate(z.at[j]), g.at[j], sum.at[j]);
     } else {
       LSWM_UNROLL
-      for (int j = 0; j < kLeafVectors; ++j) sum.at[j] = conjugate(z.at[j]) * g.at[j];
+      for (int j = 0; j < kLeafVectors; ++j) sum.at[j] = times_conjugate(g.at[j], z.at[j]);
     }
   }
 

@@ -79,7 +79,7 @@ class Twiddles {
   LSWM_DEVICE Complex at(int level, int branch) const {
     const int slot = Table::slot(level, branch);
     const Complex left = pairs_[slot / 2].at[slot % 2];
-    return branch % 2 ? times_i(left) : left;
+    return branch % 2 ? Complex{-left.im, left.re} : left;
   }
 };
 

@@ -116,8 +116,8 @@ class ConvLayer(nn.Module):
         """
         self._check_generation(cache, optional=False)
         check_layer_input("x_t", x_t, (cache.batch_size, self.d_model), self._a_parameter())
-        y, cache = self._generate(x_t[:, None], None, cache, cache.rate)
-        return y[:, 0], cache
+        y, cache = self._generate(x_t.unsqueeze(1), None, cache, cache.rate)
+        return y.squeeze(1), cache
 
     def _generate(
         self, x: Tensor, lengths: Tensor | None, cache: ConvCache | None, rate: float

@@ -13,7 +13,7 @@ from lswm_kernels.conv.layers.options import ConvOptions
 from lswm_kernels.conv.layers.resampling import resample
 from lswm_kernels.conv.reference import for_each_channel
 from lswm_kernels.conv.stream import Stream, gated
-from lswm_kernels.tensors import widened
+from lswm_kernels.tensors import cast, widened
 
 
 class Run:
@@ -104,7 +104,7 @@ class Convolution(nn.Module):
             raise ValueError(FOREIGN_CACHE)
         y, stream = stream.extend(gated(widened(u), pre_gate), run.lengths, run.backend)
         run.after.append(stream)
-        return gated(y, post_gate).to(u.dtype)
+        return cast(gated(y, post_gate), u.dtype)
 
     def _made(self, stream: Stream) -> bool:
         """A check of the few values that are always at hand, for the changes that `Origin` misses.
