@@ -3,15 +3,12 @@
 // A team sums conj(Z)·G over its windows in order, and writes that to its own row of `sums`. z is
 // cut to the positions that the window answers for, so that each product counts once. The host
 // asks for `output` only where that leaves the whole row.
-#include "cuda/conv/team.cuh"
-#include "cuda/conv/window.cuh"
+#include "cuda/conv/item.cuh"
 
 using namespace lswm;
 using namespace lswm::conv;
 
 namespace {
-
-using RowWindow = Window<ELEMENT, RowPlace, Framing::FRAMING, SHARED>;
 
 // Shared memory holds each team's cells, and then each team's Z while it works out G. A thread
 // reads only the part of Z that it wrote.
@@ -72,47 +69,45 @@ class Correlation {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     conv_backward(Complex* spectra, OwnSkips skips, Gated<ELEMENT> z, Gated<ELEMENT> g,
                   Gated<ELEMENT> output, Gated<ELEMENT> du, Gated<ELEMENT> dpre_gate, Complex* sums,
-                  float* skip_sums, Windows windows, i64 filters, int items, int parts) {
+                  float* skip_sums, Windows windows, i64 filters, u32 items, u32 parts) {
   const bool needs_output = output.rows.data, needs_dz = du.rows.data || dpre_gate.rows.data;
   Correlation df(Team(filters, parts), sums);
   if (sums) df.begin();
 
 #pragma unroll 1
-  for (int item = Team(filters, parts).part; item < items; item += parts) {
-    const Team team(filters, parts, item);
-    const SpectrumShare f(spectra, team.filter, team.thread);
-    const RowWindow window(windows, team.filter, item, team.first);
+  for (u32 index = Team(filters, parts).part; index < items; index += parts) {
+    const Item item = {windows, static_cast<u32>(filters), parts, index};
     Points x;
-    window.prefetch(g, team.thread);
+    item.window().prefetch(g, item.team().thread);
     if (sums || needs_output) {
-      window.load<true>(x, z);
-      team.fft.forward<RowWindow::kReal>(x);
+      item.window().load<true>(x, z);
+      item.team().fft.forward<RowWindow::kReal>(x);
       if (sums) df.park(x);
       if (needs_output) {
-        f.multiply<false>(x, skips.spectrum(team.filter, item));
-        team.fft.inverse(x);
-        window.store(x, output);
+        item.after(1).multiply<false>(x, spectra, skips);
+        item.after(1).team().fft.inverse(x);
+        item.after(2).window().store(x, output);
       } else {
-        team.fft.release();
+        item.team().fft.release();
       }
     }
     if (sums || needs_dz) {
-      RowWindow(windows, team.filter, min(item + parts, items - 1), team.first)
-          .prefetch(z, team.thread);
-      window.load(x, g);
-      team.fft.forward<RowWindow::kReal>(x);
+      item.after(2).next_window(items).prefetch(z, item.after(2).team().thread);
+      item.after(2).window().load(x, g);
+      item.after(2).team().fft.forward<RowWindow::kReal>(x);
       if (sums) {
+        const Team team = item.after(3).team();
+        const i64 place = (i64{team.filter} * items + index) * RowFft::kThreads + team.thread;
         const float overlap = df.add(x);
-        const i64 index = (static_cast<i64>(team.filter) * items + item) * RowFft::kThreads;
-        if (OWN_SKIPS && skip_sums) store_global(skip_sums + index + team.thread, overlap);
+        if (OWN_SKIPS && skip_sums) store_global(skip_sums + place, overlap);
       }
       if (needs_dz) {
-        f.multiply<true>(x, skips.spectrum(team.filter, item));
-        team.fft.inverse(x);
-        if (du.rows.data) window.store(x, du);
-        if (dpre_gate.rows.data) window.store(x, dpre_gate);
+        item.after(3).multiply<true>(x, spectra, skips);
+        item.after(3).team().fft.inverse(x);
+        if (du.rows.data) item.after(4).window().store(x, du);
+        if (dpre_gate.rows.data) item.after(4).window().store(x, dpre_gate);
       } else {
-        team.fft.release();
+        item.team().fft.release();
       }
     }
   }

@@ -60,19 +60,6 @@ class SpectrumShare {
   }
 };
 
-// Where channels share a filter but each has its own skip, the filter's spectrum cannot carry that.
-// A skip's spectrum is a constant, so it is added as the spectra are multiplied.
-struct OwnSkips {
-  const float* values;  // [filter, item]
-  i64 stride;
-  i64 piece_levels;  // in the three-pass form, each of a filter's pieces counts as a filter
-
-  LSWM_DEVICE float spectrum(u32 filter, u32 item) const {
-    if (!OWN_SKIPS) return 0;
-    return load_global(values + (filter >> piece_levels) * stride + item) * kInverseSize;
-  }
-};
-
 struct Team {
   u32 index, thread, filter, part;
   int first;

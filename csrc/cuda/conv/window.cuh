@@ -146,6 +146,8 @@ class Window {
     const int length = end(kGated ? from.gate : from.rows);
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
+      // Protects no data. With both halves' values and gates in flight, the registers would spill.
+      if (half && kGated && kPoints / kWidth == 32) __syncwarp();
 #pragma unroll
       for (int j = 0; j < kPoints; j += kWidth) {
         const Access values = read<kOwnOnly>(rows, offset(half, j), length);
