@@ -1,4 +1,4 @@
-"""Every private torch name that the package uses, for torch 2.11 and later.
+"""What the package asks of torch's internals, with every private name, for torch 2.11 and later.
 
 Each is here because no public name does its job. When a new torch breaks one, mend it here.
 """
@@ -47,6 +47,11 @@ def needs_dispatcher(arguments: Iterable[object]) -> bool:
         if _C._dispatch_keys(tensor).raw_repr() not in _PLAIN_KEYS:
             return True
     return torch.overrides.has_torch_function(tensors)
+
+
+def exporting_to_onnx() -> bool:
+    """ONNX has no custom ops, so their callers then give formulas in standard ones."""
+    return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
 
 
 def body_of(op: Any) -> Callable[..., Any]:
@@ -108,3 +113,19 @@ def tensors_of(module: torch.nn.Module) -> list[Tensor]:
         if child is not None:
             found += tensors_of(child)
     return found
+
+
+def register_sharding(op: Any) -> Callable[[Callable[..., Any]], None]:
+    """DTensor's decorator of that name, for a rule that also reads arguments that are not tensors.
+
+    DTensor caches a rule's choice, and left to itself it leaves those out of the key.
+    """
+    from torch.distributed.tensor import DTensor, experimental
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+
+    def register(rule: Callable[..., Any]) -> None:
+        experimental.register_sharding(op)(rule)
+        keys = DTensor._op_dispatcher.sharding_propagator.op_to_schema_info
+        keys[op] = RuntimeSchemaInfo(static_argnum=0)
+
+    return register

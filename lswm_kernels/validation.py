@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lswm_kernels._torch_compat import assert_on_device
+from lswm_kernels._torch_compat import assert_on_device, exporting_to_onnx
 from lswm_kernels.autocast import AUTOCAST_DTYPES, autocast_dtype
 from lswm_kernels.runtime.devices import is_capturing
 
@@ -93,6 +93,8 @@ def checked_lengths(
     lengths: Tensor | Sequence[int], rows: int, steps: int, device: torch.device
 ) -> Tensor:
     """`lengths`, from a list or any device, as int64 [rows] on `device`; each is in 0..steps."""
+    if exporting_to_onnx():  # which has no way to raise an error
+        return lengths_tensor(lengths, rows).to(device, torch.int64)
     return _in_range(lengths_tensor(lengths, rows), steps).to(device)
 
 

@@ -1,6 +1,7 @@
 """Runs every Python example in the README and the manual, and follows their links."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "example"}
     for number, source in enumerate(examples(page), 1):
         exec(compile(source, f"{page.name}, example {number}", "exec"), namespace)
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("docs/examples/*.py")), ids=lambda p: p.name)
+def test_example_scripts_run(script, tmp_path, monkeypatch):
+    """Each asserts its own result."""
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(script, run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from lswm_kernels._torch_compat import exporting_to_onnx
 from lswm_kernels.autocast import AUTOCAST_DTYPES, autocast_dtype
-from lswm_kernels.conv import backends, ops, reference
+from lswm_kernels.conv import backends, onnx, ops, reference
 from lswm_kernels.dispatch import REFERENCE
 from lswm_kernels.tensors import widened
 from lswm_kernels.validation import check_choice, check_tensor
@@ -64,14 +65,19 @@ def fft_conv(
         u = u.to(cast)
         pre_gate, post_gate = (x if x is None else x.to(cast) for x in (pre_gate, post_gate))
     optional = skip, pre_gate, post_gate, reverse_kernel
-    if backend != REFERENCE:
+    to_onnx = exporting_to_onnx()
+    if backend != REFERENCE and not to_onnx:
         return ops.convolution(
             u, kernel, *optional, bool(circular), backend, resets, bool(channel_major)
         )
     skip, pre_gate, post_gate, reverse = (x if x is None else widened(x) for x in optional)
-    y = reference.convolution(
-        widened(u), widened(kernel), skip, pre_gate, post_gate, reverse, circular, resets
-    ).to(u.dtype)
+    y = (
+        (onnx if to_onnx else reference)
+        .convolution(
+            widened(u), widened(kernel), skip, pre_gate, post_gate, reverse, circular, resets
+        )
+        .to(u.dtype)
+    )
     return y.transpose(0, 1).contiguous().transpose(0, 1) if channel_major else y.contiguous()
 
 
@@ -98,6 +104,6 @@ def check_taps(
 
 
 def checked_resets(resets: Tensor, batch: int, length: int, device: torch.device) -> Tensor:
-    """`resets` on the CPU, where the backends sort the documents by length."""
+    """Moves plain `resets` to the CPU once, so that no later pass has to wait for a GPU."""
     check_tensor("resets", resets, (batch, length), (torch.bool,))
-    return resets if device.type == "meta" else resets.cpu()
+    return resets if device.type == "meta" or hasattr(resets, "device_mesh") else resets.cpu()

@@ -1,7 +1,8 @@
 // Cuts a call's rows into documents and windows, and sorts the windows by how they are convolved.
 //
 // A document's treatment follows from its own length and the kernel's, and from nothing else in the
-// batch. So its results have the same bits wherever it lies, and its cost follows its length.
+// batch. So its results have the same bits whatever lies around it, and its cost follows its
+// length.
 #pragma once
 
 #include <algorithm>

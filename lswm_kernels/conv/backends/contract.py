@@ -4,15 +4,15 @@ Shapes: B samples, H channels, L positions and G filters; all are at least 1, an
 Channel h uses filter h // (H / G).
 
     u, gates, y, and their gradients   [B, H, L]    one dtype
-    resets                             [B, L]       bool, on the CPU; never with `circular`
+    resets                             [B, L]       bool, best on the CPU; never with `circular`
     kernel and its gradient            [G, K]       1 ≤ K ≤ L
     reverse_kernel and its gradient    [G, R]       1 ≤ R < L; if circular, K + R ≤ L
     skip and its gradient              [H] or [G]
 
 The last three lines are fp32 (fp64 for fp64 u). Inputs have any strides: past 2³¹, or 0. An output
 has a stride of 1 along its positions or along its channels; the taps' gradients are contiguous. A
-call writes every element of each output that it is given, changes no input, never waits for a GPU,
-and gives the same bits every time.
+call writes every element of each output that it is given, changes no input, waits for a GPU only
+to read `resets`, and gives the same bits every time.
 
 Together the taps are one impulse response f, with f[j] = kernel[j], f[−1−j] = reverse_kernel[j]
 and skip added to f[0]. With ∗ for convolution and ⋆ for correlation, within each document:

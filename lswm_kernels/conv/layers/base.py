@@ -21,6 +21,7 @@ from lswm_kernels.validation import (
     check_choice,
     check_count,
     check_layer_input,
+    check_tensor,
     checked_lengths,
 )
 
@@ -115,7 +116,7 @@ class ConvLayer(nn.Module):
             What `forward` gives at that position, [B, d_model], and the next cache.
         """
         self._check_generation(cache, optional=False)
-        check_layer_input("x_t", x_t, (cache.batch_size, self.d_model), self._a_parameter())
+        self._check_input("x_t", x_t, (cache.batch_size, self.d_model))
         y, cache = self._generate(x_t.unsqueeze(1), None, cache, cache.rate)
         return y.squeeze(1), cache
 
@@ -151,7 +152,7 @@ class ConvLayer(nn.Module):
 
     def _checked(self, x: Tensor, batch: int | str, lengths: Lengths, rate: float) -> Tensor | None:
         """Checks a call's arguments, and returns its lengths as a tensor."""
-        check_layer_input("x", x, (batch, "L", self.d_model), self._a_parameter())
+        self._check_input("x", x, (batch, "L", self.d_model))
         if not 0 < rate < math.inf:
             raise ValueError(f"rate must be positive and finite, got {rate}")
         if rate != 1 and self.options.butterfly:
@@ -160,10 +161,14 @@ class ConvLayer(nn.Module):
             return None
         return checked_lengths(lengths, x.shape[0], x.shape[1], x.device)
 
-    def _a_parameter(self) -> Tensor:
+    def _check_input(self, name: str, x: Tensor, shape: tuple[int | str, ...]) -> None:
         # A pruned skip is not a parameter, and is out of date until its module is called.
         skip = self.conv.skip
-        return skip if isinstance(skip, nn.Parameter) else next(self.conv.parameters(), skip)
+        parameter = skip if isinstance(skip, nn.Parameter) else next(self.conv.parameters(), skip)
+        if hasattr(parameter, "device_mesh"):  # FSDP2 settles its dtype and device at that call
+            check_tensor(name, x, shape)
+        else:
+            check_layer_input(name, x, shape, parameter)
 
     def get_extra_state(self) -> Tensor:
         """Checkpoints record Squash's threshold, since the taps depend on it."""

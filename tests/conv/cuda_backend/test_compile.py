@@ -21,12 +21,15 @@ FRAMINGS = {
     "sliding-odd": lambda size: (size + size // 2 - 1, size // 2, False),
     "circular": lambda size: (size, size, True),
     "circular-odd": lambda size: (size - 17, size - 17, True),
+    "packed": lambda size: (size, size, False),
 }
 
 
-def call(limits, log_size, framing="exact", dtype=torch.bfloat16):
+def call(limits, log_size, framing="exact", dtype=torch.bfloat16, sharers=1):
     length, taps, circular = FRAMINGS[framing](2**log_size)
-    return kernels(limits, (1, 1, length), taps, dtype, circular)
+    return kernels(
+        limits, (1, sharers, length), taps, dtype, circular, sharers, framing == "packed"
+    )
 
 
 def assert_no_spills(launched, limits):
@@ -46,7 +49,7 @@ def test_each_size_for_sm_90(log_size):
 @pytest.mark.parametrize(
     ("limits", "log_size", "framing", "dtype"),
     [
-        (A100, 14, "padded", torch.float16),
+        (A100, 14, "padded-odd", torch.float16),
         (RTX_4090, 13, "exact", torch.bfloat16),
         (B200, 12, "circular", torch.float32),
         (RTX_5090, 12, "sliding-odd", torch.float16),
@@ -57,15 +60,18 @@ def test_crowded_kernels_for_the_other_targets(limits, log_size, framing, dtype)
     assert_no_spills(call(limits, log_size, framing, dtype), limits)
 
 
+def test_documents_with_shared_filters_where_registers_are_scarce():
+    assert_no_spills(call(H100, 12, "packed", sharers=2), H100)
+
+
 @pytest.mark.exhaustive
 @each_gpu
 @pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
 @pytest.mark.parametrize("framing", FRAMINGS)
+@pytest.mark.parametrize("sharers", [1, 2])
 @pytest.mark.parametrize("log_size", range(6, 23))
-def test_every_specialisation(request, limits, log_size, framing, dtype):
-    if log_size == 14 and framing != "exact":
-        request.applymarker(pytest.mark.xfail(reason="some of these spill two registers"))
-    assert_no_spills(call(limits, log_size, framing, dtype), limits)
+def test_every_specialisation(limits, log_size, framing, dtype, sharers):
+    assert_no_spills(call(limits, log_size, framing, dtype, sharers), limits)
 
 
 @pytest.mark.parametrize(("name", "most", "barriers"), [("forward", 105, 2), ("backward", 225, 6)])
@@ -79,7 +85,7 @@ def test_instructions_for_each_output_at_2048(name, most, barriers):
 
 
 def test_the_image_holds_twiddles_rounded_once_from_float64():
-    """The emulator's come from another compiler. This is the last table for 2,048 points."""
+    """This is the last table for 2,048 points."""
     (kernel,) = (kernel for kernel in call(H100, 11) if kernel.name == "conv_forward")
     angles = np.array([0.25])  # each node of the tree is X^m − exp(2πi·angle)
     levels = []

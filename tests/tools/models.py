@@ -1,0 +1,31 @@
+"""The layers that each tool is tried on. All map x [B, L, WIDTH] to one tensor."""
+
+import pytest
+import torch
+
+from lswm_kernels import H3Conv, LongConv
+
+WIDTH, MAX_LEN = 4, 12
+TOLERANCE = 1e-5
+
+LAYERS = {
+    "LongConv": lambda: LongConv(WIDTH, MAX_LEN, channels=2, bidirectional=True),
+    "H3Conv": lambda: H3Conv(WIDTH, MAX_LEN, head_dim=2, squash=0.01),
+}
+every_layer = pytest.mark.parametrize("name", LAYERS)
+
+
+def build(name):
+    """With weights large enough that every term shows in the output."""
+    layer = LAYERS[name]()
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    return layer.eval()
+
+
+def sequence(batch, length):
+    return torch.randn(batch, length, WIDTH)
+
+
+def dynamic_shapes():
+    return ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length")},)

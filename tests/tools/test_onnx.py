@@ -1,0 +1,99 @@
+"""onnxruntime reproduces an exported layer at other lengths."""
+
+import pytest
+import torch
+
+from lswm_kernels import H3Conv, LongConv, fft_conv
+from lswm_kernels.accuracy import relative_error
+from tests.conv.problems import random_problem
+from tests.tools.models import (
+    MAX_LEN,
+    TOLERANCE,
+    WIDTH,
+    build,
+    dynamic_shapes,
+    every_layer,
+    sequence,
+)
+
+onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxscript")
+
+
+def exported(module, example, shapes):
+    """A function of tensors that runs the ONNX model."""
+    model = torch.onnx.export(
+        module.eval(), example, dynamic_shapes=shapes, verbose=False
+    ).model_proto
+    assert {node.domain for node in model.graph.node} == {""}
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: torch.from_numpy(
+        session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})[0]
+    )
+
+
+def check_layer(layer):
+    run = exported(layer, (sequence(2, 9),), dynamic_shapes())
+    for x in (sequence(3, 5), sequence(1, 1), sequence(2, 333)):
+        assert relative_error(run(x), layer(x)) < TOLERANCE
+
+
+@every_layer
+def test_a_layer(name):
+    check_layer(build(name))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (H3Conv, {"smooth": "time"}),
+        (LongConv, {"kernel": "implicit"}),
+        (LongConv, {"smooth": "frequency"}),
+    ],
+    ids=str,
+)
+def test_a_convolution_layers_options(kind, options):
+    check_layer(kind(WIDTH, MAX_LEN, **options))
+
+
+@pytest.mark.exhaustive
+def test_a_convolutions_resets_are_refused_and_not_ignored():
+    x = sequence(2, 9)
+    with pytest.raises(torch.onnx.OnnxExporterError, match="fft_conv"):
+        torch.onnx.export(build("LongConv"), (x,), kwargs={"resets": x[..., 0] > 0}, verbose=False)
+
+
+class Gated(torch.nn.Module):
+    def __init__(self, circular):
+        super().__init__()
+        self.circular = circular
+
+    def forward(self, u, kernel, skip, pre_gate, post_gate, reverse_kernel):
+        gates = {"pre_gate": pre_gate, "post_gate": post_gate}
+        return fft_conv(
+            u, kernel, skip, **gates, reverse_kernel=reverse_kernel, circular=self.circular
+        )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("circular", [False, True])
+def test_fft_conv_with_kernels_of_any_length(circular):
+    def inputs(*sizes):
+        return tuple(random_problem(2, 6, *sizes).shared(3).inputs.values())
+
+    any_size, module = torch.export.Dim.DYNAMIC, Gated(circular)
+    rows, taps = {2: any_size}, {1: any_size}
+    run = exported(module, inputs(9, 7, 5), (rows, taps, None, rows, rows, taps))
+    for tensors in (inputs(16, 16, 16), inputs(5, 40, 23), inputs(1000, 3, 900)):
+        assert relative_error(run(*tensors), module(*tensors)) < TOLERANCE
+
+
+@pytest.mark.exhaustive
+def test_a_convolution_layer_with_lengths():
+    layer, any_size = build("LongConv"), torch.export.Dim.DYNAMIC
+    example = sequence(2, 9), torch.tensor([9, 4])
+    run = exported(layer, example, ({0: any_size, 1: any_size}, {0: any_size}))
+    x, lengths = sequence(3, 20), torch.tensor([0, 20, 13])
+    assert relative_error(run(x, lengths), layer(x, lengths)) < TOLERANCE
