@@ -8,6 +8,7 @@ Shapes: B rows, T steps, H heads of width d, and D = H·d; all are at least 1.
     weight         [H, 6, d, d]   that dtype, or fp32 beside 16-bit x; contiguous
     bias           [H, 6, d]      the state's dtype; contiguous
     state, dstate  [B, 5, D]      h, c, q, k, v in fp32 (fp64 for fp64 x); contiguous
+    input_scale    [2]            the state's dtype; only for `backends.SCALE_THEIR_INPUT`
 
 With one head, `weight` and `bias` may lack their first axis, so read the sizes from `sizes`.
 
@@ -21,6 +22,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from lswm_kernels.tensors import unit_stride
 
 
 class Control(IntEnum):
@@ -58,6 +61,7 @@ class Forward(NamedTuple):
     control: Tensor | None = None
     y: Tensor | None = None
     saved: Tensor | None = None
+    input_scale: Tensor | None = None  # applied to x first; see `recurrence.input_scale`
 
     @property
     def sizes(self) -> Sizes:
@@ -83,6 +87,8 @@ class Backward(NamedTuple):
     # NaN stays NaN.
     grad_clip: float | None = None
     parameter_gradients: bool = True
+    input_scale: Tensor | None = None
+    x: Tensor | None = None  # given with `input_scale`
 
     @property
     def sizes(self) -> Sizes:
@@ -90,7 +96,7 @@ class Backward(NamedTuple):
 
     def over(self, steps: slice) -> "Backward":
         """The call with its sequences cut down to these steps."""
-        return self._replace(**_sliced(self, steps, "saved", "control", "dy", "dx"))
+        return self._replace(**_sliced(self, steps, "saved", "control", "dy", "dx", "x"))
 
 
 class Gradients(NamedTuple):
@@ -106,6 +112,11 @@ class Gradients(NamedTuple):
             return earlier
         assert earlier.weight is not None and earlier.bias is not None
         return Gradients(earlier.state, earlier.weight + self.weight, earlier.bias + self.bias)
+
+
+def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x as a call must hold it."""
+    return unit_stride(x if x.dtype == dtype else x.to(dtype))
 
 
 def _sizes(sequence: Tensor, weight: Tensor) -> Sizes:

@@ -9,22 +9,19 @@ from torch import Tensor, nn
 from lswm_kernels.recurrence.constants import WithConstants, constant
 from lswm_kernels.recurrence.functional import check_parameters
 from lswm_kernels.recurrence.init import bias_offset, initialise, input_gain
-from lswm_kernels.recurrence.input_scale import scaled_input
-from lswm_kernels.recurrence.state import state_dtype
-from lswm_kernels.tensors import assign
+from lswm_kernels.tensors import assign, widened
 from lswm_kernels.validation import check_layer_input
 
-# (x, weight, bias) -> (y, final state)
-Recurrence = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# (x, weight, bias, input_scale) -> (y, final state)
+Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
 class Cell(WithConstants):
     """`weight` and `bias + offset` are as `lswm` takes them."""
 
-    NEUTRAL: ClassVar[dict[str, float]] = {"offset": 0, "input_gain": 1, "input_limit": torch.inf}
+    NEUTRAL: ClassVar[dict[str, Any]] = {"offset": 0, "input_scale": (1, torch.inf)}
     offset: Tensor | None
-    input_gain: Tensor | None
-    input_limit: Tensor | None
+    input_scale: Tensor | None  # a gain and a limit; see `recurrence.input_scale`
 
     def __init__(
         self,
@@ -64,21 +61,20 @@ class Cell(WithConstants):
         just for this call.
         """
         weight, bias = self.weight, self.bias
-        check_layer_input("x", x, x.shape, weight)
+        if x.dtype != weight.dtype or x.device != weight.device:
+            check_layer_input("x", x, x.shape, weight)
         if self.projection is not None:
             x = self.projection(x)
         check_parameters(weight, bias, x)
-        x = scaled_input(x, self.input_gain, self.input_limit, weight.shape[-1])
         if (offset := self.offset) is not None:
-            # In the state's dtype, because 16 bits would round a small bias away.
-            bias = bias.to(state_dtype(bias.dtype)) + offset
-        return recurrence(x, weight, bias)
+            bias = widened(bias) + offset  # 16 bits would round a small bias away
+        return recurrence(x, weight, bias, self.input_scale)
 
     def _constants(self) -> dict[str, Tensor | None]:
+        scale = (input_gain(self.init, self._layer), self._input_limit or torch.inf)
         return {
             "offset": bias_offset(self.init, self.bias.shape, self._layer),
-            "input_gain": constant(input_gain(self.init, self._layer)),
-            "input_limit": constant(self._input_limit),
+            "input_scale": None if scale == self.NEUTRAL["input_scale"] else constant(scale),
         }
 
     def _is_stored(self, names: Collection[str]) -> bool:

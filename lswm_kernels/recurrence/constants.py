@@ -16,7 +16,7 @@ class WithConstants(nn.Module, abc.ABC):
     value, and so gives the outputs that it gave.
     """
 
-    NEUTRAL: ClassVar[dict[str, float]]
+    NEUTRAL: ClassVar[dict[str, Any]]
 
     @abc.abstractmethod
     def _constants(self) -> dict[str, Tensor | None]:
@@ -42,8 +42,8 @@ class WithConstants(nn.Module, abc.ABC):
             like = next(value for name, value in own.items() if "bias" in name)
             for name, neutral in self.NEUTRAL.items():
                 if name not in own and (buffer := getattr(self, name)) is not None:
-                    factory = {"dtype": like.dtype, "device": like.device}
-                    state_dict[prefix + name] = torch.full(buffer.shape, neutral, **factory)
+                    filled = constant(neutral).to(like.device, like.dtype).expand(buffer.shape)
+                    state_dict[prefix + name] = filled.contiguous()
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -61,6 +61,6 @@ class WithConstants(nn.Module, abc.ABC):
         super().__setstate__(state)
 
 
-def constant(value: float | None) -> Tensor | None:
+def constant(value: float | tuple[float, ...]) -> Tensor:
     """On the CPU whatever the default device is, since the meta device would lose the value."""
-    return None if value is None else torch.tensor(value, dtype=torch.float64, device="cpu")
+    return torch.tensor(value, dtype=torch.float64, device="cpu")

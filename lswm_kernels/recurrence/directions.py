@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,14 +44,14 @@ class BothWays:
         else:
             controls = (self._control, self._reverse_control)
             results = [
-                cell(x, partial(run, state=state, control=control, options=self._options))
+                cell(x, partial(run, self._options, state, control))
                 for cell, x, state, control in zip(cells, inputs, states, controls, strict=True)
             ]
         (y, final), (reverse_y, reverse_final) = results
         return torch.cat([y, self._reversed(reverse_y)], 2), final, reverse_final
 
     def _in_one_sweep(
-        self, inputs: Sequence[Tensor], cells: Sequence[Cell], states: Sequence[Tensor | None]
+        self, inputs: Sequence[Tensor], cells: Sequence[Cell], states: Any
     ) -> list[tuple[Tensor, Tensor]]:
         """The second cell's heads run beside the first's, which on a GPU halves the time.
 
@@ -58,15 +59,17 @@ class BothWays:
         """
         results: list[tuple[Tensor, Tensor]] = []
 
-        def call_second_cell(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-            def run_both(x2: Tensor, weight2: Tensor, bias2: Tensor) -> tuple[Tensor, Tensor]:
-                join = torch.stack if weight.dim() == 3 else torch.cat
-                state = None if states[0] is None else torch.cat(list(states), 2)  # type: ignore[arg-type]
-                operands = (torch.cat([x, x2], 2), join([weight, weight2]), join([bias, bias2]))
-                y, final = run(*operands, state, self._control, self._options)
-                first, second = zip(y.chunk(2, 2), final.chunk(2, 2), strict=True)
-                results.append(first)
-                return second
+        def call_second_cell(*first: Any) -> tuple[Tensor, Tensor]:
+            def run_both(*second: Any) -> tuple[Tensor, Tensor]:
+                xs, weights, biases, scales = zip(first, second, strict=True)
+                # The two cells of a layer are built with one scale, and it is not learned.
+                join, scale = torch.stack if weights[0].dim() == 3 else torch.cat, scales[0]
+                state = None if states[0] is None else torch.cat(states, 2)
+                operands = (torch.cat(xs, 2), join(weights), join(biases), scale)
+                y, final = run(self._options, state, self._control, *operands)
+                first_half, second_half = zip(y.chunk(2, 2), final.chunk(2, 2), strict=True)
+                results.append(first_half)
+                return second_half
 
             results.append(cells[1](inputs[1], run_both))
             return results[0]

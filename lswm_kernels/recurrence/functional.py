@@ -55,19 +55,19 @@ def lswm(
     if resets is not None:
         check_tensor("resets", resets, (rows, steps), (torch.bool,), x.device)
     control = control_of(padding_mask(lengths, steps), resets)
-    y, final = run(x, weight, bias, initial, control, options)
+    y, final = run(options, initial, control, x, weight, bias)
     return y, unstacked(final)
 
 
 def check_parameters(weight: Tensor, bias: Tensor, x: Tensor) -> None:
-    features, device = x.shape[2], x.device
+    features = x.shape[2]
     shape: tuple[int, ...] = (6, features, features)
     if isinstance(weight, Tensor) and weight.dim() == 4:
         heads = weight.shape[0]
         if heads == 0 or features % heads:
             raise ValueError(f"weight has {heads} heads, which do not divide x's width, {features}")
         shape = (heads, 6, features // heads, features // heads)
-    dtypes = AUTOCAST_DTYPES if autocast_dtype(x) else (x.dtype,)
+    dtypes, device = AUTOCAST_DTYPES if autocast_dtype(x) else (x.dtype,), x.device
     check_tensor("weight", weight, shape, dtypes, device)
     check_tensor("bias", bias, shape[:-1], dtypes, device)
 

@@ -25,10 +25,10 @@ def initialise(init: str, weight: Tensor, bias: Tensor) -> None:
         _lengthen_memory(weight, bias)
 
 
-def input_gain(init: str, layer: int) -> float | None:
+def input_gain(init: str, layer: int) -> float:
     """The factor on a cell's input, which must stand out against the h and c added to it."""
     if init != "balanced":
-        return None
+        return 1.0
     return 6.0 if layer else 3.0  # a layer's output is smaller than typical data
 
 

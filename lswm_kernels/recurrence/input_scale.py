@@ -14,20 +14,16 @@ import torch
 from torch import Tensor
 
 from lswm_kernels._torch_compat import needs_dispatcher
-from lswm_kernels.recurrence.state import state_dtype
+from lswm_kernels.tensors import widened
 
 
-def scaled_input(x: Tensor, gain: Tensor | None, limit: Tensor | None, width: int) -> Tensor:
-    """x is [B, T, H·width], and the others are scalars. None is a gain of 1, or no limit."""
-    precise = state_dtype(x.dtype)
-    if limit is None:
-        # Autograd gets a copy, because DDP overwrites buffers at each call.
-        return x if gain is None else x * gain.to(precise, copy=True)
-    floor = limit.new_ones((), dtype=precise) if gain is None else gain.to(precise) ** -2
-    slope = limit.to(precise) ** -2 / width
+def scaled_input(x: Tensor, input_scale: Tensor, width: int) -> Tensor:
+    """x is [B, T, H·width]. `input_scale` holds g and L, and L may be infinite."""
+    floor, inverse_square_limit = input_scale.pow(-2).unbind()
+    slope = inverse_square_limit / width
     heads = x.unflatten(-1, (-1, width))
     if needs_dispatcher((x,)):
-        scale = (floor + slope * heads.to(precise).square().sum(-1, keepdim=True)).rsqrt()
+        scale = (floor + slope * widened(heads).square().sum(-1, keepdim=True)).rsqrt()
         return (heads * scale).to(x.dtype).flatten(-2)
     return _InFewPasses.apply(heads, floor, slope)[0].flatten(-2)
 

@@ -55,7 +55,7 @@ class LSWM(WithConstants):
         dtype: the parameters' dtype.
     """
 
-    NEUTRAL: ClassVar[dict[str, float]] = {"residual": 0.0}
+    NEUTRAL: ClassVar[dict[str, Any]] = {"residual": 0.0}
     residual: Tensor | None  # the factor on a layer's input in the residual sum
 
     def __init__(
@@ -228,8 +228,7 @@ class LSWM(WithConstants):
         for layer in range(self.num_layers):
             y = nn.functional.dropout(x, self.dropout, self.training) if layer else x
             if both_ways is None:
-                one_way = partial(run, state=states[layer], control=control, options=options)
-                y, *final = cells[layer](y, one_way)
+                y, *final = cells[layer](y, partial(run, options, states[layer], control))
             else:
                 pair = slice(2 * layer, 2 * layer + 2)
                 y, *final = both_ways.run(y, cells[pair], states[pair])
@@ -241,7 +240,7 @@ class LSWM(WithConstants):
         return x, torch.stack(finals) if len(finals) > 1 else finals[0][None]
 
     def _constants(self) -> dict[str, Tensor | None]:
-        return {"residual": constant(1 if self._residual else None)}
+        return {"residual": constant(1) if self._residual else None}
 
     def _is_stored(self, names: Collection[str]) -> bool:
         return holds_cell(names, f"cells.{len(self.cells) - 1}.")

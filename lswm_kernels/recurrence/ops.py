@@ -14,7 +14,7 @@ from torch import Tensor
 from lswm_kernels.autograd import differentiable, final_derivative, refuse_tangents
 from lswm_kernels.recurrence import backends
 from lswm_kernels.recurrence.backends.contract import Backend, Sweeps, empty_saved
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients
+from lswm_kernels.recurrence.call import Backward, Forward, Gradients, as_operand
 from lswm_kernels.recurrence.schedules import recompute
 from lswm_kernels.recurrence.schedules.parallel import TimeParallel
 from lswm_kernels.runtime import devices
@@ -29,16 +29,20 @@ def _sweeps(backend: Backend, parallel: bool | None, like: Tensor) -> Sweeps:
     return TimeParallel(backend, forced=bool(parallel))
 
 
-def _forward_outputs(
+def _empty_y(backend: Backend, x: Tensor) -> Tensor:
+    dtype = backend.operand_dtype(x.dtype)
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def _empty_kept(
     backend: Backend, x: Tensor, weight: Tensor, state: Tensor, segments: int
-) -> tuple[Tensor, Tensor]:
-    y = x.new_empty(x.shape, dtype=backend.operand_dtype(x.dtype))
+) -> Tensor:
     if segments == 0:
-        return y, empty_saved(backend, x, weight)
-    return y, state.new_empty((segments - 1, *state.shape))
+        return empty_saved(backend, x, weight)
+    return state.new_empty((segments - 1, *state.shape))
 
 
-def _run_forward(
+def sweep_forward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
@@ -46,19 +50,28 @@ def _run_forward(
     control: Tensor | None,
     backend: str,
     parallel: bool | None,
-    segments: int,
-    grad_clip: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    input_scale: Tensor | None,
+    saved: Tensor | None = None,
+    checkpoints: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """y and the final state, with no op around them. It fills either tensor that it is given."""
     kernels = backends.load(backend)
-    y, kept = _forward_outputs(kernels, x, weight, state, segments)
-    if x.numel() == 0:
-        return y, state.clone(memory_format=torch.contiguous_format), kept
+    y = _empty_y(kernels, x)
+    if y.numel() == 0:
+        return y, state.clone(memory_format=torch.contiguous_format)
     sweeps = _sweeps(kernels, parallel, x)
     inputs = (weight.contiguous(), bias.contiguous(), state.contiguous(), unit_stride(control))
-    if segments > 1:
-        return y, recompute.forward(sweeps, Forward(x, *inputs, y), kept), kept
-    x = unit_stride(x if x.dtype == y.dtype else x.to(y.dtype))
-    return y, sweeps.forward(Forward(x, *inputs, y, None if segments else kept)), kept
+    if checkpoints is not None:
+        return y, recompute.forward(sweeps, Forward(x, *inputs, y, None, input_scale), checkpoints)
+    return y, sweeps.forward(Forward(as_operand(x, y.dtype), *inputs, y, saved, input_scale))
+
+
+def _run_forward(x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, *rest: Any) -> Any:
+    control, backend, parallel, segments, _grad_clip, input_scale = rest
+    kept = _empty_kept(backends.load(backend), x, weight, state, segments)
+    keeping = {"checkpoints" if segments else "saved": kept}
+    inputs = (x, weight, bias, state, control)
+    return *sweep_forward(*inputs, backend, parallel, input_scale, **keeping), kept
 
 
 @torch.library.custom_op("lswm_kernels::lswm", mutates_args=())
@@ -72,6 +85,7 @@ def forward_op(
     parallel: bool | None,
     segments: int,
     grad_clip: float | None,
+    input_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns y, the final state, and what is kept for the backward."""
     # A traced program skips `resolve`, and may have moved to another device since it was traced.
@@ -83,14 +97,19 @@ def forward_op(
     if control is not None:
         check_tensor("control", control, x.shape[:2], (torch.uint8,), x.device)
     backends.choose(backend, x.device, x.dtype, width)
-    return _run_forward(x, weight, bias, state, control, backend, parallel, segments, grad_clip)
+    if input_scale is not None:
+        check_tensor("input_scale", input_scale, (2,), (bias.dtype,), x.device)
+        input_scale = input_scale.contiguous()
+    options = (backend, parallel, segments, grad_clip, input_scale)
+    return _run_forward(x, weight, bias, state, control, *options)
 
 
 @forward_op.register_fake
 def _(x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    _control, backend, _parallel, segments, _grad_clip = rest
-    y, kept = _forward_outputs(backends.load(backend), x, weight, state, segments)
-    return y, state.new_empty(state.shape), kept
+    _control, backend, _parallel, segments, *_ = rest
+    kernels = backends.load(backend)
+    kept = _empty_kept(kernels, x, weight, state, segments)
+    return _empty_y(kernels, x), state.new_empty(state.shape), kept
 
 
 @torch.library.custom_op("lswm_kernels::lswm_backward", mutates_args=())
@@ -108,14 +127,18 @@ def backward_op(
     grad_clip: float | None,
     input_gradient: bool,
     parameter_gradients: bool,
+    recomputing: bool = False,
+    input_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of x, weight, bias and state; one that is not asked for is empty.
 
-    Given x, it recomputes the forward from the states in `kept`.
+    It needs x only when `recomputing` from the states in `kept`, or with `input_scale`.
     """
     assert bias is not None
     kernels, sequence = backends.load(backend), kept if x is None else x
     dx = _input_gradient(kernels, sequence, state, input_gradient)
+    if x is not None and not recomputing:
+        x = as_operand(x, kept.dtype)
     call = Backward(
         saved=kept.contiguous(),
         weight=weight.contiguous(),
@@ -127,14 +150,16 @@ def backward_op(
         dx=dx if input_gradient else None,
         grad_clip=grad_clip,
         parameter_gradients=parameter_gradients,
+        input_scale=input_scale,
+        x=x,
     )
     if sequence.numel() == 0:
         dweight, dbias = _parameter_gradients(weight, state, parameter_gradients)
         result = Gradients(call.dstate.clone(), dweight.zero_(), dbias.zero_())
-    elif x is None:
-        result = _sweeps(kernels, parallel, kept).backward(call)
+    elif recomputing:
+        result = recompute.backward(kernels, _sweeps(kernels, parallel, kept), call)
     else:
-        result = recompute.backward(kernels, _sweeps(kernels, parallel, x), call, x)
+        result = _sweeps(kernels, parallel, kept).backward(call)
     if result.weight is None or result.bias is None:
         return dx, *_parameter_gradients(weight, state, wanted=False), result.state
     return dx, result.weight, result.bias, result.state
@@ -144,7 +169,7 @@ def backward_op(
 def _(
     kept: Tensor, weight: Tensor, state: Tensor, dstate: Tensor, x: Tensor | None, *rest: Any
 ) -> Any:
-    *_, backend, _parallel, _grad_clip, input_gradient, parameter_gradients = rest
+    _bias, _control, _dy, backend, _parallel, _clip, input_gradient, parameter_gradients, *_ = rest
     return (
         _input_gradient(backends.load(backend), kept if x is None else x, state, input_gradient),
         *_parameter_gradients(weight, state, parameter_gradients),
@@ -164,22 +189,29 @@ def _parameter_gradients(weight: Tensor, state: Tensor, wanted: bool) -> tuple[T
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, state, control, backend, parallel, segments, grad_clip = inputs
+    x, weight, bias, state, control, backend, parallel, segments, grad_clip, input_scale = inputs
+    if input_scale is not None:
+        input_scale = input_scale.clone()  # a module's buffer, which DDP overwrites at each call
+    elif segments == 0:
+        x = None
     # Autograd counts `kept` as a differentiable output. That links the backward to every input, so
     # that a second derivative is sure to reach its error.
-    ctx.save_for_backward(output[2], weight, state, x if segments else None, bias, control)
-    ctx.options = (backend, parallel, grad_clip)
+    ctx.save_for_backward(output[2], weight, state, x, bias, control, input_scale)
+    ctx.options, ctx.recomputing = (backend, parallel, grad_clip), bool(segments > 0)
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, dy: Tensor | None, dstate: Tensor | None, _dkept: Any) -> tuple[Any, ...]:
-    kept, weight, state, x, bias, control = ctx.saved_tensors
+    kept, weight, state, x, bias, control, input_scale = ctx.saved_tensors
     if dstate is None:
         dstate = torch.zeros_like(state)
     needed = ctx.needs_input_grad
     tensors = (kept, weight, state, dstate, x, bias, control, dy)
-    gradients = _guarded_backward(*tensors, *ctx.options, needed[0], needed[1] or needed[2])
-    return tuple([gradients[i] if need else None for i, need in enumerate(needed)])
+    wanted = (needed[0], needed[1] or needed[2])
+    gradients = _guarded_backward(*tensors, *ctx.options, *wanted, ctx.recomputing, input_scale)
+    return *[g if need else None for g, need in zip(gradients, needed, strict=False)], *[None] * (
+        len(needed) - 4
+    )
 
 
 _guarded_backward = final_derivative("lswm", backward_op)

@@ -3,16 +3,17 @@
 `lswm` and `LSWM` both come through here, for a whole sequence and for a single step alike.
 """
 
-import contextlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from lswm_kernels.autocast import autocast_dtype
+from lswm_kernels._torch_compat import needs_dispatcher
+from lswm_kernels.autocast import autocast_dtype, without_autocast
 from lswm_kernels.dispatch import REFERENCE
 from lswm_kernels.recurrence import backends, ops, reference
+from lswm_kernels.recurrence.input_scale import scaled_input
 from lswm_kernels.recurrence.schedules.recompute import segment_count
 from lswm_kernels.recurrence.state import default_state, state_dtype
 from lswm_kernels.validation import check_choice, check_positive
@@ -37,21 +38,26 @@ class Options(NamedTuple):
 
 
 def run(
+    options: Options,
+    state: Tensor | None,
+    control: Tensor | None,
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
-    state: Tensor | None,
-    control: Tensor | None,
-    options: Options,
+    input_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns y and the final state. Shapes are those of `recurrence.call`, with any strides."""
     dtype, precise = autocast_dtype(x) or x.dtype, state_dtype(x.dtype)
     width: Any = weight.shape[-1]
-    if torch.compiler.is_compiling() or type(width) is not int:
+    if type(width) is not int or torch.compiler.is_compiling():
         width = guard_scalar(int(width))  # a backend is chosen for one width
     backend = backends.choose(options.backend, x.device, dtype, width)
     state = default_state(x) if state is None else _cast(state, precise)
     bias = _cast(bias, precise)
+    if input_scale is not None:
+        input_scale = _cast(input_scale, precise)
+        if backend not in backends.SCALE_THEIR_INPUT:
+            x, input_scale = scaled_input(x, input_scale, width), None
     if backend == REFERENCE:
         y, final = _by_reference(x, weight, bias, state, control, options.grad_clip)
         return _cast(y, dtype), final
@@ -63,12 +69,16 @@ def run(
     if weight.dtype != operand_dtype:
         weight = _cast(weight, precise)
 
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (weight, x, bias, state)):
+    inputs = (x, weight, bias, state)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         segments = segment_count(x) if options.recompute else 0
-    else:
+    elif needs_dispatcher(inputs):
         segments = 1  # keeps nothing, yet lets a program that is exported like this train
+    else:
+        y, final = ops.sweep_forward(*inputs, control, backend, options.parallel, input_scale)
+        return _cast(y, dtype), final
     schedule = (options.parallel, segments, options.grad_clip)
-    y, final, _ = ops.recurrence(x, weight, bias, state, control, backend, *schedule)
+    y, final, _ = ops.recurrence(*inputs, control, backend, *schedule, input_scale)
     return _cast(y, dtype), final
 
 
@@ -87,8 +97,7 @@ def _by_reference(
 ) -> tuple[Tensor, Tensor]:
     if weight.dim() == 3:
         weight, bias = weight[None], bias[None]
-    cast = autocast_dtype(x)
-    with torch.autocast(x.device.type, enabled=False) if cast else contextlib.nullcontext():
+    with without_autocast(x):
         inputs = (x.to(state.dtype), weight.to(state.dtype), bias, state.unbind(1), control)
         y, final = reference.recurrence(*inputs, grad_clip)
         return y, torch.stack(final, 1)

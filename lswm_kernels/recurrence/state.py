@@ -104,6 +104,7 @@ def unstacked(state: Tensor) -> LSWMState:
         return LSWMState(*[field.clone(memory_format=torch.contiguous_format) for field in fields])
     # One copy instead of five. Autograd takes these chunks for separate tensors, not for views,
     # which is safe because they do not overlap.
-    first, *middle, _, features = state.shape
-    by_field = state.movedim(-2, 0).contiguous().view(5 * first, *middle, features)
-    return LSWMState(*by_field.unsafe_chunk(5))
+    shape = state.shape
+    if shape[:-2].numel() > 1:  # one row's fields are contiguous already
+        state = state.movedim(-2, 0).contiguous()
+    return LSWMState(*state.reshape(5 * shape[0], *shape[1:-2], shape[-1]).unsafe_chunk(5))

@@ -36,7 +36,7 @@ def by_hand(layer, x, state=None):
         for back in range(directions):
             cell = layer.cells[first + back]
             u = x if cell.projection is None else cell.projection(x)
-            heads = (u * cell.input_gain).unflatten(1, (layer.heads, -1))
+            heads = (u * cell.input_scale[0]).unflatten(1, (layer.heads, -1))
             mean_square = heads.square().mean(2, keepdim=True)
             u = (heads / (1 + mean_square / 1.2**2).sqrt()).flatten(1)
             before = None if state is None else list(state[:, first + back, None])

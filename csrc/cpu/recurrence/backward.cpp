@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "input_scale.h"
 #include "prefetch.h"
 #include "products.h"
 #include "sweep.h"
@@ -30,6 +31,8 @@ class alignas(kCacheLine) BackwardBlock {
         tape_rows_(std::min(blocking(call.sweep).tape_rows, block.rows.size() * call.sweep.steps)),
         packed_(packed),
         sums_(sums),
+        input_scale_(call.sweep),
+        x_(block.view<const T>(call.sweep.x)),
         saved_(block.view<const T>(call.sweep.saved)),
         dy_(block.view<const T>(call.dy)),
         dx_(block.view<T>(call.dx)),
@@ -44,6 +47,7 @@ class alignas(kCacheLine) BackwardBlock {
       const Step last = fill_tape(crew, t);
       if (call_.dweight)
         crew.share(all_panels(), [=](Range panels) { add_tape(last.tape_end(), panels); });
+      if (input_scale_ && dx_) through_input_scale({last.t, t + 1});
       t = last.t - 1;
     }
     carried_.store(call_.dstate);
@@ -108,6 +112,7 @@ class alignas(kCacheLine) BackwardBlock {
   void look_ahead(int64_t t, int64_t rows) {
     prefetcher_.clear();
     for (int64_t r = 0; r < rows; ++r) {
+      prefetcher_.add(x_.at(r, t));
       prefetcher_.add(dy_.at(r, t));
       prefetcher_.add(dx_.at(r, t));
       prefetcher_.add(saved_.at(r, t) + kU * field_stride_, kSavedFields - kU, field_stride_);
@@ -191,6 +196,15 @@ class alignas(kCacheLine) BackwardBlock {
     }
   }
 
+  // This needs all of a step's dx, so it waits until a tape's steps are done.
+  void through_input_scale(Range steps) const {
+    for (int64_t r = 0; r < block_.rows.size(); ++r) {
+      for (int64_t t = steps.begin; t < steps.end; ++t) {
+        if (block_.control(r, t) != kHold) input_scale_.backward(x_.at(r, t), dx_.at(r, t));
+      }
+    }
+  }
+
   // A step past the end of a row passes the gradients on, and must add nothing to the weights'.
   void hold(int64_t r, Step step, Range features) const {
     T* dx = dx_.at(r, step.t);
@@ -216,7 +230,8 @@ class alignas(kCacheLine) BackwardBlock {
   const int64_t task_, width_, field_stride_, tape_rows_;
   const Matrices<T>& packed_;
   const ParameterSums<T>& sums_;
-  const Sequence<const T> saved_, dy_;
+  const InputScale<T> input_scale_;
+  const Sequence<const T> x_, saved_, dy_;
   const Sequence<T> dx_;
   const BlockState<T> carried_;
   const Matrices<T> gradients_, operands_;  // the tape

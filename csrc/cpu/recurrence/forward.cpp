@@ -1,5 +1,6 @@
 // The forward sweep. A step's saved values lie as [8 fields][all features].
 
+#include "input_scale.h"
 #include "prefetch.h"
 #include "products.h"
 #include "sweep.h"
@@ -19,7 +20,8 @@ class alignas(kCacheLine) ForwardBlock {
         field_stride_(block.all_features()),
         packed_(packed),
         bias_(static_cast<const T*>(call.bias) + block.head * kMatrices * width_),
-        x_(block.view<const T>(call.x)),
+        input_scale_(call.sweep),
+        x_(block.view<const T>(call.sweep.x)),
         y_(block.view<T>(call.y)),
         saved_(block.view<T>(call.sweep.saved)),
         state_(block),
@@ -90,10 +92,11 @@ class alignas(kCacheLine) ForwardBlock {
         continue;
       }
       const T* x = x_.at(r, t);
+      const T scale = input_scale_.factor(x);
       T* saved = saved_.at(r, t);
       for_each_vector<T>(features, [&](int64_t j, auto access) LSWM_INLINE {
         const State<V> before = control == kReset ? default_state<V>() : state_.get(r, j);
-        const Operands<V> a = operands(mixed_input(access.load(x + j), before), before);
+        const Operands<V> a = operands(mixed_input(scale * access.load(x + j), before), before);
         operands_[0](r, j) = a.u;
         operands_[1](r, j) = a.q;
         operands_[2](r, j) = a.k;
@@ -161,6 +164,7 @@ class alignas(kCacheLine) ForwardBlock {
   const int64_t width_, field_stride_;
   const Matrices<T>& packed_;
   const T* const bias_;
+  const InputScale<T> input_scale_;
   const Sequence<const T> x_;
   const Sequence<T> y_, saved_;
   const BlockState<T> state_;

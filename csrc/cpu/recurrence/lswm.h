@@ -23,13 +23,14 @@ struct LswmSweep {
   int64_t pack_weights;  // forward only; the backward always packs
 
   const void *weight, *state;
-  LswmSequence control, saved;
+  const void* input_scale;         // a gain and a limit, or null
+  LswmSequence x, control, saved;  // the backward needs x only with `input_scale`
 };
 
 struct LswmForward {
   LswmSweep sweep;
   const void* bias;
-  LswmSequence x, y;
+  LswmSequence y;
   void* final_state;
 };
 

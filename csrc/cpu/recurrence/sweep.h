@@ -197,11 +197,10 @@ const T* weight_matrix(const LswmSweep& sweep, int64_t index) {
   return static_cast<const T*>(sweep.weight) + index * sweep.width * sweep.width;
 }
 
+// Where an output is a slice, this covers the gaps between its rows too. Later calls fill those.
 inline void prefer_huge_pages(const LswmSweep& sweep, const LswmSequence& output) {
-  const bool dense = sweep.rows == 1 || output.row_stride == sweep.steps * output.step_stride;
-  if (!output.data || !dense) return;
-  prefer_huge_pages(output.data,
-                    sweep.rows * sweep.steps * output.step_stride * sweep.element_size);
+  const int64_t extent = (sweep.rows - 1) * output.row_stride + sweep.steps * output.step_stride;
+  if (output.data) prefer_huge_pages(output.data, extent * sweep.element_size);
 }
 
 // Calls body(a zero of the element type, heads, threads) for each wave.

@@ -121,7 +121,7 @@ class ForwardInChunks(Direction[Forward]):
 
 class BackwardInChunks(Direction[Backward]):
     name, blank = "backward", (0.0,) * 5
-    _inputs, _outputs = ("saved", "control", "dy"), ("dx",)
+    _inputs, _outputs = ("saved", "control", "dy", "x"), ("dx",)
 
     def __init__(self, backend: Backend, call: Backward) -> None:
         super().__init__(backend, call)

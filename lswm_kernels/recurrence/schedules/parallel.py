@@ -10,7 +10,7 @@ Whatever does not meet is finished sequentially.
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +27,9 @@ from lswm_kernels.recurrence.schedules.chunks import (
 )
 from lswm_kernels.recurrence.schedules.reports import ParallelReport, publish
 
-# Two runs are compared after each piece of a chunk. A piece adds a fifth to the steps so far.
-_SHORTEST_PIECE, _PIECE_DIVISOR = 16, 5
-# They have met once they agree this many times in a row, to this many epsilons of the operands.
-_COMPARISONS = 3
+# Two runs have met when they agree to this many epsilons of the operands' dtype.
 _EPSILONS_32_BITS, _EPSILONS_16_BITS = 64, 2
+_COMPARISONS = 4  # the most over which an element's size is taken
 # A chunk is at least this many times as long as the trial took.
 _MARGIN = 4
 # A failed attempt with this many chunks cost so little that longer chunks are worth a try.
@@ -96,7 +94,7 @@ def _trial(direction: Direction, carry: Tensor) -> int | None:
     twins = Chunks(direction.leading_padding(), number=2, spacing=0)
     steps = direction.sizes.steps - twins.start
     pair, comparison = torch.stack([carry, 2 * carry + 1], 1), Comparison(direction.dtype)
-    for piece in _pieces(max(steps // 12, min(steps // 4, 512))):
+    for piece in _pieces(32, max(steps // 16, min(steps // 4, 512)), lambda stop: stop // 3):
         pair = direction.run(twins, piece, pair, write=False)
         held = direction.held(twins, piece.stop - 1)[:, :1]
         if (comparison.met(pair[:, :1], pair[:, 1:]) | held).all():
@@ -116,7 +114,9 @@ def _attempt(
 ) -> tuple[int, Tensor, bool]:
     """Returns the number of steps now written, the carry after them, and whether that is all."""
     length = chunks.spacing
-    pieces = list(_pieces(min(length, max(length // 2, _MARGIN * memory))))
+    # The runs are compared often where the trial met, and then ever more rarely.
+    horizon = min(length, max(length // 3, 3 * memory))
+    pieces = list(_pieces(memory // 2, horizon, lambda stop: stop // (5 if stop < memory else 2)))
     # Padding hands a carry on unchanged, so a chunk that follows only padding starts from it too.
     known = direction.held(chunks, length - 1).roll(1, 1)
     known[:, 0] = True
@@ -150,11 +150,12 @@ def _attempt(
     return accepted, ends.take_along_dim(last[:, None, None, None], 1)[:, 0], converged
 
 
-def _pieces(steps: int) -> Iterator[range]:
-    stop = 0
-    while stop < steps:
-        start, stop = stop, min(steps, stop + max(_SHORTEST_PIECE, stop // _PIECE_DIVISOR))
-        yield range(start, stop)
+def _pieces(first: int, steps: int, next_length: Callable[[int], int]) -> Iterator[range]:
+    """Cuts `steps` steps into pieces, after each of which two runs can be compared."""
+    piece = range(min(max(first, 1), steps))
+    while piece:
+        yield piece
+        piece = range(piece.stop, min(steps, piece.stop + max(8, next_length(piece.stop))))
 
 
 class Comparison:

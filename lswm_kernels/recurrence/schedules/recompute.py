@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lswm_kernels.recurrence.backends.contract import Backend, Sweeps, empty_saved
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients
-from lswm_kernels.tensors import unit_stride
+from lswm_kernels.recurrence.call import Backward, Forward, Gradients, as_operand
 
 # A checkpoint is 20 bytes a feature, and a step of x at least 2: under a sixth of x in all.
 _SHORTEST_SEGMENT = 64
@@ -34,21 +32,25 @@ def forward(sweeps: Sweeps, call: Forward, checkpoints: Tensor) -> Tensor:
         if index > 0:
             checkpoints[index - 1] = state
         part = call.over(steps)
-        state = sweeps.forward(part._replace(x=_operand(part.x, call.y.dtype), state=state))
+        state = sweeps.forward(part._replace(x=as_operand(part.x, call.y.dtype), state=state))
     return state
 
 
-def backward(backend: Backend, sweeps: Sweeps, call: Backward, x: Tensor) -> Gradients:
-    """`call.saved` holds the forward's checkpoints. `sweeps` runs on `backend`."""
+def backward(backend: Backend, sweeps: Sweeps, call: Backward) -> Gradients:
+    """`call.saved` holds the forward's checkpoints, and `call.x` is as the forward got it."""
+    x = call.x
+    assert x is not None
     segments = list(zip(_segments(x, call.saved), [call.state, *call.saved], strict=True))
     longest = max((x[:, steps] for steps, _ in segments), key=Tensor.numel)
     buffer = empty_saved(backend, longest, call.weight).flatten(0, 1)
     total = Gradients(call.dstate)
     for steps, state in reversed(segments):
-        x_part = _operand(x[:, steps], buffer.dtype)
+        part, x_part = call.over(steps), as_operand(x[:, steps], buffer.dtype)
         saved = buffer[: x_part.shape[:2].numel()].unflatten(0, x_part.shape[:2])
-        part = call.over(steps)._replace(saved=saved, state=state, dstate=total.state)
-        sweeps.forward(Forward(x_part, call.weight, call.bias, state, part.control, saved=saved))
+        inputs = (x_part, call.weight, call.bias, state, part.control)
+        sweeps.forward(Forward(*inputs, saved=saved, input_scale=call.input_scale))
+        x_part_if_needed = None if call.input_scale is None else x_part
+        part = part._replace(saved=saved, state=state, dstate=total.state, x=x_part_if_needed)
         total = total.preceded_by(sweeps.backward(part))
     return total
 
@@ -58,7 +60,3 @@ def _segments(x: Tensor, checkpoints: Tensor) -> list[slice]:
     steps, count = x.shape[1], len(checkpoints) + 1
     starts = [steps * i // count // _SHORTEST_SEGMENT * _SHORTEST_SEGMENT for i in range(count)]
     return [slice(*ends) for ends in zip(starts, [*starts[1:], steps], strict=True)]
-
-
-def _operand(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return unit_stride(x.to(dtype))

@@ -32,6 +32,8 @@ class Sweep(NamedTuple):
     pack_weights: bool
     weight: Tensor
     state: Tensor
+    input_scale: Tensor | None
+    x: Sequence
     control: Sequence
     saved: Sequence
 
@@ -39,7 +41,6 @@ class Sweep(NamedTuple):
 class ForwardArguments(NamedTuple):
     sweep: Sweep
     bias: Tensor
-    x: Sequence
     y: Sequence
     final_state: Tensor
 

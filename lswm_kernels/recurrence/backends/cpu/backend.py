@@ -49,7 +49,7 @@ def concurrent_rows(device: torch.device, dtype: torch.dtype, heads: int, width:
 def forward(call: Forward) -> Tensor:
     sweep, threaded = _sweep(call)
     final_state = torch.empty_like(call.state)
-    arguments = ForwardArguments(sweep, call.bias, sequence(call.x), sequence(call.y), final_state)
+    arguments = ForwardArguments(sweep, call.bias, sequence(call.y), final_state)
     cpu.call("lswm_forward", structs.pack(arguments), threaded=threaded)
     return final_state
 
@@ -84,6 +84,8 @@ def _sweep(call: Forward | Backward) -> tuple[Sweep, bool]:
         pack_weights,
         call.weight,
         call.state,
+        call.input_scale,
+        sequence(call.x),
         sequence(call.control),
         sequence(call.saved),
     )
