@@ -15,8 +15,9 @@ void run(const Arguments& arguments, Threads threads) {
     if (rows.data) prefer_huge_pages(rows.data, bytes);
   }
   for (const ConvTaps& taps : {gradients.kernel, gradients.reverse_kernel}) {
-    if (taps.data)
+    if (taps.data) {
       prefer_huge_pages(taps.data, call.filters * taps.length * sizeof(Arithmetic<Element>));
+    }
   }
   const Plan plan(call, kLeafSize<Arithmetic<Element>>);
   Slabs<Element>(arguments, plan).run(threads);

@@ -28,7 +28,7 @@ class Direct {
     const int64_t count = step.window.own.size();
     const T *const z = inputs_[kZ] + kMargin, *const g = inputs_[kG] + kMargin;
     taps_[kMargin] = first_tap_ + step.skip;
-    upcoming.divide_into((step.output + step.dz) * ceil_div(count, kBlock * kLanes<T>) + 1);
+    upcoming.divide_into((step.output + step.dz) * (count / (kBlock * kLanes<T>)) + 1);
     upcoming.request_share();
     if (step.output) filter<-1>(results_[kZ], z, count, reach, upcoming);
     if (step.dz) filter<1>(results_[kG], g, count, reach, upcoming);

@@ -124,15 +124,17 @@ class Fft {
     const int levels = std::min(levels_left, levels_left == 4 ? 2 : kPassLevels);
     const int64_t part = size >> levels;
     for (const Signal<T>& x : signals) {
-      if (x.forward)
+      if (x.forward) {
         pass<false>(x.re + first, x.im + first, x.real && node == 1, node, part, levels);
+      }
     }
     for (int k = 0; k < 1 << levels; ++k) {
       descend(signals, (node << levels) + k, first + k * part, part, visit);
     }
     for (const Signal<T>& x : signals) {
-      if (x.inverse)
+      if (x.inverse) {
         pass<true>(x.re + first, x.im + first, x.real && node == 1, node, part, levels);
+      }
     }
   }
 
@@ -156,8 +158,9 @@ class Fft {
   // Splits X^M − i into its 3 or 5 starting nodes, or joins them.
   template <bool kInverse>
   void odd_pass(const Signal<T>& x, int64_t factor) const {
-    if (factor == 3)
+    if (factor == 3) {
       return x.real ? odd_pass<kInverse, true, 3>(x) : odd_pass<kInverse, false, 3>(x);
+    }
     x.real ? odd_pass<kInverse, true, 5>(x) : odd_pass<kInverse, false, 5>(x);
   }
 

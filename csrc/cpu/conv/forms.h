@@ -29,8 +29,10 @@ class Upcoming {
   template <class Element>
   void add(const Element* row, Range own) {
     if (!row || own.size() * sizeof(Element) > kLargest) return;
-    rows_[count_++] = reinterpret_cast<const char*>(row + own.begin);
-    bytes_ = own.size() * sizeof(Element);
+    const char* const first = reinterpret_cast<const char*>(row + own.begin);
+    const size_t into_line = reinterpret_cast<uintptr_t>(first) % kCacheLine;
+    rows_[count_++] = first;
+    bytes_ = std::max<int64_t>(bytes_, into_line + own.size() * sizeof(Element));
   }
 
   void divide_into(int64_t shares) { share_ = ceil_div(bytes_, shares * kCacheLine) * kCacheLine; }
@@ -38,8 +40,9 @@ class Upcoming {
   LSWM_INLINE void request_share() {
     const int64_t begin = done_, end = std::min(done_ + share_, bytes_);
     for (int row = 0; row < count_; ++row) {
-      for (int64_t at = begin; at < end; at += kCacheLine)
+      for (int64_t at = begin; at < end; at += kCacheLine) {
         __builtin_prefetch(rows_[row] + at, 0, 2);
+      }
     }
     done_ = end;
   }

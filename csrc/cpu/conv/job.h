@@ -52,8 +52,8 @@ class Job {
   // items in a form, then those sums in the task's row, then the tasks' rows in double.
   static constexpr int64_t kItemsInASum = 32, kItemsInAPart = 32 * kItemsInASum;
 
-  // In positions. Short rows are fetched several items ahead, or they would not arrive in time.
-  static constexpr int64_t kPrefetchDistance = 128;
+  // Shorter windows are fetched several items ahead, or they would not arrive in time.
+  static constexpr int64_t kShortWindow = 128;
 
   struct Item {
     int64_t channel;
@@ -65,6 +65,7 @@ class Job {
   bool needs_df() const { return out_.kernel.data || out_.reverse_kernel.data; }
   int64_t taps() const { return in_.kernel.length + in_.reverse_kernel.length; }
 
+  // Enough to divide a few filters evenly among the threads, and to keep each part's sum short.
   int64_t count_parts() const {
     const int64_t items = plan_.windows * sharers_, threads = call_.threads;
     const int64_t even =
@@ -110,10 +111,7 @@ class Job {
       if (++each.window == first + count) each = {each.channel + 1, first};
     };
     Item fetched = item;
-    for (int64_t ahead = 0; ahead < kPrefetchDistance;
-         ahead += std::max<int64_t>(first->own.size(), 32)) {
-      advance(fetched);
-    }
+    for (int ahead = first->own.size() < kShortWindow ? 4 : 1; ahead > 0; --ahead) advance(fetched);
     for (int64_t done = 1; done <= items.size(); ++done, advance(item), advance(fetched)) {
       Upcoming upcoming = rows_of(fetched);
       if (direction_ == Direction::kForward) {
@@ -145,16 +143,19 @@ class Job {
     const Window& window = *item.window;
     // f ∗ z reads around a sliding window, while df must count each position of z once.
     const bool output = needs_output() && !window.slides;
-    if (needs_output() && window.slides)
+    if (needs_output() && window.slides) {
       convolve(form, item, gated(out_.post_gate, y_, item), upcoming);
+    }
 
     const Frame<T> z = form.frame(kZ, window, direction_), g = form.frame(kG, window, direction_);
     const bool needs_both = needs_df() || out_.skip.data;
     if (needs_both || output) fill(z, gated(in_.u, in_.pre_gate, item), window.own, false);
-    if (needs_both || needs_dz())
+    if (needs_both || needs_dz()) {
       fill(g, gated(y_, in_.post_gate, item), window.document, call_.circular);
-    if (out_.skip.data)
+    }
+    if (out_.skip.data) {
       partial_skips_[part * call_.channels + item.channel] += dot(z, g, window.own);
+    }
     if (!output && !needs_dz() && !needs_df()) return;
 
     const Step<T> step = {window, z, g, skip(item), output, needs_dz(), needs_df()};

@@ -28,8 +28,9 @@ void transpose_matrix(Element* to, int64_t to_stride, const Element* from, int64
         }
       } else {
         for (int64_t i = row; i < row + height; ++i) {
-          for (int64_t j = column; j < column + width; ++j)
+          for (int64_t j = column; j < column + width; ++j) {
             to[j * to_stride + i] = from[i * from_stride + j];
+          }
         }
       }
     });

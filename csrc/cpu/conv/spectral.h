@@ -72,8 +72,9 @@ class Spectral {
         if (step.df) copy(z_leaf_, x);
         if (z.inverse) {
           LSWM_UNROLL
-          for (int j = 0; j < kLeafVectors; ++j)
+          for (int j = 0; j < kLeafVectors; ++j) {
             x.at[j] = x.at[j] * Points<T>{f[j].re + skip, f[j].im};
+          }
           upcoming.request_share();
           fft_->start_inverse(x, z, leaf);
         }
@@ -84,8 +85,9 @@ class Spectral {
         if (step.df) correlate(sum()[leaf], has_sum, z_leaf_, x);
         if (g.inverse) {
           LSWM_UNROLL
-          for (int j = 0; j < kLeafVectors; ++j)
+          for (int j = 0; j < kLeafVectors; ++j) {
             x.at[j] = times_conjugate(x.at[j], {f[j].re + skip, f[j].im});
+          }
           upcoming.request_share();
           fft_->start_inverse(x, g, leaf);
         }
@@ -148,8 +150,9 @@ class Spectral {
   LSWM_INLINE static void correlate(Leaf<T>& sum, bool adds, const Leaf<T>& z, const Leaf<T>& g) {
     if (adds) {
       LSWM_UNROLL
-      for (int j = 0; j < kLeafVectors; ++j)
+      for (int j = 0; j < kLeafVectors; ++j) {
         sum.at[j] = multiply_add(conjugate(z.at[j]), g.at[j], sum.at[j]);
+      }
     } else {
       LSWM_UNROLL
       for (int j = 0; j < kLeafVectors; ++j) sum.at[j] = times_conjugate(g.at[j], z.at[j]);
