@@ -1,18 +1,26 @@
-// The last of three passes: pieces to gated rows. The second destination may be absent.
+// The last of three passes: pieces to gated rows.
+//
+// The first `output_items` items go to `output`. The rest are the same windows again, and go to
+// both `du` and `dpre_gate`, either of which may be absent.
 #include "cuda/conv/tile.cuh"
 #include "cuda/conv/window.cuh"
 
 using namespace lswm;
 using namespace lswm::conv;
 
+using TileWindow = Window<ELEMENT, TilePlace, Framing::FRAMING, SHARED>;
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    conv_merge_rows(Gated<ELEMENT> to, Gated<ELEMENT> also_to, Windows windows, float* pieces,
-                    i64 filters) {
+    conv_merge_rows(Gated<ELEMENT> output, Gated<ELEMENT> du, Gated<ELEMENT> dpre_gate,
+                    Windows windows, int output_items, float* pieces, i64 filters) {
   const Tile tile(pieces, filters);
-  const Window<ELEMENT, TilePlace, Framing::FRAMING, SHARED> window(windows, tile.filter, tile.item,
-                                                                    tile.first);
   Points x;
   tile.merge(x);
-  window.store(x, to);
-  if (also_to.rows.data) window.store(x, also_to);
+  if (tile.item < output_items) {
+    TileWindow(windows, tile.filter, tile.item, tile.first).store(x, output);
+  } else {
+    const TileWindow window(windows, tile.filter, tile.item - output_items, tile.first);
+    if (du.rows.data) window.store(x, du);
+    if (dpre_gate.rows.data) window.store(x, dpre_gate);
+  }
 }

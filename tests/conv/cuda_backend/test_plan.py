@@ -1,11 +1,13 @@
 """Launch plans, for calls too large to run."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lswm_kernels.conv.backends.cuda.arguments import Gated
+from lswm_kernels.conv.backends.cuda.arguments import SplitRows
 from lswm_kernels.conv.backends.cuda.plan import MAX_LENGTH, Problem, make_plan
 from tests.conv.cuda_backend.dry_run import kernels, launches
 from tests.harness.targets import H100, NVIDIA, RTX_4090
@@ -94,15 +96,12 @@ def test_huge_calls_stay_within_scratch_and_grid_limits(limits, shape, taps):
 
 @each_gpu
 @pytest.mark.parametrize("shape", [(8, 48, 2**15), (1, 96, 2**17), (33, 2, 2**18)], ids=str)
-def test_the_three_pass_forms_scratch_fits_in_l2(limits, shape):
-    """The inner pass has all of it at once: the pieces, the spectra and the partial sums."""
-    sizes = []
-    for kernel, _, arguments in launches(limits, shape):
-        pieces = {x.rows.data for x in arguments if isinstance(x, Gated) and x.present}
-        others = {x for x in arguments if isinstance(x, torch.Tensor)}
-        if kernel.name in ("conv_forward", "conv_backward"):
-            sizes.append(sum(x.nbytes for x in pieces | others))
-    assert 0.5 < max(sizes) / limits.l2_cache <= 0.75
+def test_the_three_pass_form_keeps_its_pieces_in_l2(limits, shape):
+    splits = [SplitRows(*x) for k, _, x in launches(limits, shape) if k.name == "conv_split_rows"]
+    assert max(split.pieces.nbytes for split in splits) <= 0.75 * limits.l2_cache
+    # Every row is split once forward and twice backward, in rounds that fill much of L2.
+    assert sum(split.pieces.nbytes for split in splits) == 3 * 8 * math.prod(shape)
+    assert len(splits) <= 2 + 3 * 8 * math.prod(shape) / (0.4 * limits.l2_cache)
 
 
 def test_a_shared_filter_is_transformed_once():

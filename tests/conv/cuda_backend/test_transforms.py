@@ -16,9 +16,11 @@ def exhaustive(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
-def check_emulated(problem, limits=H100, **options):
+def check_emulated(problem, limits=H100, multiprocessors=1, **options):
     """Checks accuracy and counts bank conflicts. Returns the kernels launched."""
-    with emulate(replace(limits, multiprocessors=1), count_bank_conflicts=True) as emulator:
+    with emulate(
+        replace(limits, multiprocessors=multiprocessors), count_bank_conflicts=True
+    ) as emulator:
         problem.check(Backend("cuda"), **options)
     assert emulator.bank_conflicts == {}
     return [kernel for kernel, _ in emulator.launches]
@@ -98,11 +100,10 @@ def test_one_gradient_alone_across_warps(cuda, batch, length, wanted):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("packed", [False, True])
-def test_cuda_takes_rows_and_filters_in_groups(packed):
-    """Each filter has four rows, and the cache has room for a spectrum and three of them."""
-    problem = random_problem(1, 8, 2**15).shared(2)
-    problem = problem.packed([7, 2**15 - 7]) if packed else problem
-    kernels = check_emulated(problem, replace(H100, l2_cache=3 * 2**19))
-    assert sum(kernel.name == "conv_merge_taps" for kernel in kernels) == 2
-    assert sum(kernel.name == "conv_forward" for kernel in kernels) == 4 + packed
+@pytest.mark.parametrize(("cached_rows", "forwards"), [(1, 6), (4, 2)])
+def test_cuda_takes_rows_and_filters_in_groups(cached_rows, forwards):
+    """Three filters have two rows each, once the short document is set aside."""
+    problem = random_problem(1, 6, 2**15).shared(3).packed([7, 2**15 - 7])
+    limits = replace(H100, l2_cache=cached_rows * 2**18 * 4 // 3 + 1)
+    kernels = check_emulated(problem, limits, multiprocessors=1 if cached_rows == 1 else 4)
+    assert sum(kernel.name == "conv_forward" for kernel in kernels) == forwards + 1

@@ -135,16 +135,19 @@ class MergeTaps(NamedTuple):
 
 
 class SplitRows(NamedTuple):
-    source: Gated
+    own: Gated
+    whole: Gated
     windows: Windows
-    own_only: c_int32
+    own_items: c_int32
     pieces: Tensor
     filters: int
 
 
 class MergeRows(NamedTuple):
-    to: Gated
-    also_to: Gated
+    output: Gated
+    du: Gated
+    dpre_gate: Gated
     windows: Windows
+    output_items: c_int32
     pieces: Tensor
     filters: int

@@ -127,10 +127,8 @@ class Schedule:
         plan = self.plan
         for filters in _groups(self.filters, plan.group_filters):
             form = OnChip(self.call.u.device, self.limits, plan.log_size, self.format, len(filters))
-            yield (
-                filters,
-                form if plan.log_piece == plan.log_size else ThreePass(form, plan.log_piece),
-            )
+            on_chip = plan.log_piece == plan.log_size
+            yield filters, form if on_chip else ThreePass(form, plan.log_piece, plan.round_filters)
 
     def row_groups(self, filters: range, with_skips: bool) -> Iterator[Group]:
         (sharers, per_row), skip = self.items_of_a_sample, self.call.skip

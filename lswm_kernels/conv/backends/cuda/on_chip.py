@@ -52,12 +52,23 @@ class OnChip(NamedTuple):
         self._for_each_window("forward", blocks, parameters)
 
     def backward(
-        self, f: Tensor | None, group: Group, rows: BackwardRows, df: bool, overlaps: bool
+        self,
+        f: Tensor | None,
+        group: Group,
+        rows: BackwardRows,
+        df: bool,
+        overlaps: bool,
+        into: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Returns, if they are asked for, df's spectrum and each item's Σ z·g, [filters, items]."""
+        """Returns, if they are asked for, df's spectrum and each item's Σ z·g, [filters, items].
+
+        Where a block holds one team, `into` may say where the spectrum is to go.
+        """
         blocks, parts = share_out(self.log_size, True, self.filters, group.items, self.limits)
         transform, size = kernels.Transform(self.log_size, self.log_size), 1 << self.log_size
-        sums = self.scratch(blocks // parts, parts, transform.teams, 2 * size) if df else None
+        sums = into
+        if df and (into is None or parts > 1):
+            sums = self.scratch(blocks // parts, parts, transform.teams * 2 * size)
         skip_sums = None
         if overlaps:
             skip_sums = self.scratch(self.filters, group.items, transform.team_threads)
@@ -74,7 +85,8 @@ class OnChip(NamedTuple):
         )
         self._for_each_window("backward", blocks, parameters)
         if sums is not None:
-            sums = (sums.sum(1) if parts > 1 else sums).view(-1, 2 * size)[: self.filters]
+            sums = torch.sum(sums, 1, out=into) if parts > 1 else sums
+            sums = sums if into is not None else sums.view(-1, 2 * size)[: self.filters]
         return sums, None if skip_sums is None else skip_sums.sum(2).div_(size)
 
     def tap_gradients(self, df: Tensor, gradients: Taps) -> None:

@@ -17,11 +17,11 @@ from lswm_kernels.runtime.devices import GpuLimits
 MAX_LOG_SIZE = 22
 MAX_LENGTH = 2**MAX_LOG_SIZE
 MOST_LEVELS = 9  # in an outer pass, whose tile then fills a block
-# On chip, groups this large keep a GPU busy for much longer than the host takes to launch them.
+# Groups this large keep a GPU busy for much longer than the host takes to launch them.
 SCRATCH_PER_MULTIPROCESSOR = 2**21
-# The three-pass form writes its scratch and soon reads it back, so it keeps that in L2. The rest of
-# the cache is for the rows that stream through.
-SCRATCH_SHARE_OF_L2 = 0.75
+# The rest is for what streams through once: rows, spectra and partial sums. A smaller share takes
+# more launches, and the host only just keeps up with these.
+PIECES_SHARE_OF_L2 = 0.75
 MOST_ITEMS = 2**24  # windows of one filter in a launch; 32 bits count these, and its rows
 MOST_ROWS = 2**32
 WINDOW_ALIGNMENT = 16  # positions: a 32-byte sector of 16-bit values
@@ -46,6 +46,7 @@ class Plan(NamedTuple):
     windows: Windows
     group_rows: int  # rows and filters go through in groups, which bounds the scratch
     group_filters: int
+    round_filters: int  # of a group, that go through the three passes together
 
     @property
     def owns_whole_rows(self) -> bool:
@@ -113,33 +114,34 @@ def _log_piece(log_size: int, backward: bool, limits: GpuLimits) -> int:
 
 def _groups(
     problem: Problem, log_size: int, log_piece: int, windows: int, limits: GpuLimits
-) -> tuple[int, int]:
-    """As many rows as fit the scratch with one filter, then as many filters."""
-    # Sizes here count spectra. A filter keeps that of its taps. Backward, it also keeps their
-    # gradient's, and one group's share of that.
+) -> tuple[int, int, int]:
+    """As many rows as fit with one filter, then as many filters. Sizes here count spectra."""
+    budget = limits.multiprocessors * SCRATCH_PER_MULTIPROCESSOR / (POINT_BYTES << log_size)
+    # A filter keeps its taps' spectrum. Backward adds their gradient's, and one share of that.
     per_filter, transform = 1 + 2 * problem.backward, Transform(log_piece, log_piece)
-    per_window: float
+    rows = MOST_ITEMS // windows
     if log_piece < log_size:
-        scratch = limits.l2_cache * SCRATCH_SHARE_OF_L2
-        per_window = 3 if problem.backward else 1  # z; backward, also g and a partial sum
-    else:
-        scratch = limits.multiprocessors * SCRATCH_PER_MULTIPROCESSOR
-        per_window = 1 / most_rounds(log_size, backward=True) if problem.backward else 0
+        cached = limits.l2_cache * PIECES_SHARE_OF_L2 / (POINT_BYTES << log_size)
+        per_row: float = windows * (1 + problem.backward)  # the pieces of z, and of g
+        rows = _even_share(problem.rows, min(rows, int(cached / per_row)))
+        round_filters = max(1, int(cached / (per_row * rows)))
+        rounds = max(1, int((budget - 1.5 * cached) / (per_filter + 1) / round_filters))
+        return rows, min(problem.filters, rounds * round_filters), round_filters
+    per_row = windows / most_turns(log_size, backward=True) if problem.backward else 0  # sums
     if problem.own_skips:  # a float for each thread, at most
-        per_window += 0.5 / 2**transform.log_points
-    budget, rows = scratch / (POINT_BYTES << log_size), MOST_ITEMS // windows
-    if per_window:  # each team of a block writes a sum, however few the filters
-        rows = min(rows, int((budget - per_filter) / (per_window * windows * transform.teams)))
+        per_row += windows * 0.5 / 2**transform.log_points
+    if per_row:  # each team of a block writes a sum, however few the filters
+        rows = min(rows, int((budget - per_filter) / (per_row * transform.teams)))
     rows = _even_share(problem.rows, rows)
-    filters = int(budget / (per_filter + per_window * windows * rows))
-    return rows, _even_share(problem.filters, filters)
+    filters = _even_share(problem.filters, int(budget / (per_filter + per_row * rows)))
+    return rows, filters, filters
 
 
 def _even_share(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, max(1, most)))
 
 
-def most_rounds(log_size: int, backward: bool) -> int:
+def most_turns(log_size: int, backward: bool) -> int:
     """How many windows a team may take in turn.
 
     Longer running sums lose accuracy. Where they are kept in memory, short turns let concurrent
@@ -164,6 +166,6 @@ def share_out(
     def duration(parts: int) -> float:
         return ceil_div(filter_blocks * parts, wave) * (ceil_div(items, parts) + overhead)
 
-    rounds = range(min(items, most_rounds(log_size, backward)), 0, -1)
-    parts = min((ceil_div(items, each) for each in rounds), key=duration)
+    turns = range(min(items, most_turns(log_size, backward)), 0, -1)
+    parts = min((ceil_div(items, each) for each in turns), key=duration)
     return filter_blocks * parts, parts

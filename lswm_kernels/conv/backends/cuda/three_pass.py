@@ -1,5 +1,10 @@
-"""Launches the three-pass form: split rows into pieces, convolve those on chip, and merge them."""
+"""Launches the three-pass form: split rows into pieces, convolve those on chip, and merge them.
 
+The pieces are written and soon read back, so the filters go through a few at a time, and their
+pieces stay in L2. Each such round takes three launches, in either direction.
+"""
+
+from collections.abc import Iterator
 from ctypes import c_int32
 from typing import Any
 
@@ -18,8 +23,12 @@ class ThreePass:
     To the inner pass, each window is a sample and each piece of a filter is a filter.
     """
 
-    def __init__(self, whole: OnChip, log_piece: int) -> None:
-        self.whole, self.levels = whole, whole.log_size - log_piece
+    def __init__(self, whole: OnChip, log_piece: int, round_filters: int) -> None:
+        self.whole, self.levels, self.round_filters = (
+            whole,
+            whole.log_size - log_piece,
+            round_filters,
+        )
         pieces = kernels.RowFormat(
             torch.float32, kernels.Framing.WHOLE, paired=True, own_skips=whole.rows.own_skips
         )
@@ -35,51 +44,69 @@ class ThreePass:
         return self.inner.spectrum(Taps(TapRows.of(pieces)))
 
     def forward(self, f: Tensor, group: Group, z: Gated, y: Gated) -> None:
-        pieces = self._split(group, z, own_only=False)
-        self.inner.forward(f, self._inner_group(group), pieces, pieces)
-        self._merge(group, pieces, y)
+        for part, windows, inner, inner_group, pieces in self._rounds(group, group.items):
+            count, rows = inner.filters >> self.levels, Gated(Rows.of(pieces))
+            split = arguments.SplitRows(ABSENT, z, windows, c_int32(0), pieces, count)
+            self._launch("split_rows", self.outer_rows, split)
+            inner.forward(f[part], inner_group, rows, rows)
+            merge = arguments.MergeRows(
+                y, ABSENT, ABSENT, windows, c_int32(group.items), pieces, count
+            )
+            self._launch("merge_rows", self.outer_rows, merge)
 
     def backward(
         self, f: Tensor | None, group: Group, rows: BackwardRows, df: bool, overlaps: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        output, dz = rows.output.present, [to for to in (rows.du, rows.dpre_gate) if to.present]
-        z = self._split(group, rows.z, own_only=True) if df or output else ABSENT
-        g = self._split(group, rows.g, own_only=False) if df or dz else ABSENT
-        in_place = BackwardRows(z, g, z if output else ABSENT, g if dz else ABSENT, ABSENT)
-        spectrum, by_piece = self.inner.backward(
-            f, self._inner_group(group), in_place, df, overlaps
-        )
-        if output:
-            self._merge(group, z, rows.output)
-        if dz:
-            self._merge(group, g, *dz)
-        if by_piece is None:
+        """As `OnChip.backward`. The pieces of z come first, and those of g follow."""
+        output, dz = rows.output.present, rows.du.present or rows.dpre_gate.present
+        z_items, g_items = group.items * (df or output), group.items * (df or dz)
+        merged = slice(0 if output else z_items, None if dz else z_items)
+        spectrum = self.inner.scratch(self.inner.filters, self.piece_length) if df else None
+        by_piece = []
+        for part, windows, inner, inner_group, pieces in self._rounds(group, z_items + g_items):
+            count = inner.filters >> self.levels
+            split = arguments.SplitRows(rows.z, rows.g, windows, c_int32(z_items), pieces, count)
+            self._launch("split_rows", self.outer_rows, split)
+            z = Gated(Rows.of(pieces)) if z_items else ABSENT
+            g = Gated(Rows.of(pieces[z_items:])) if g_items else ABSENT
+            in_place = BackwardRows(z, g, z if output else ABSENT, g if dz else ABSENT, ABSENT)
+            f_part, df_part = (None if x is None else x[part] for x in (f, spectrum))
+            _, overlap = inner.backward(f_part, inner_group, in_place, df, overlaps, into=df_part)
+            by_piece += [] if overlap is None else [overlap]
+            if output or dz:
+                merge = arguments.MergeRows(
+                    *rows[2:], windows, c_int32(group.items * output), pieces[merged], count
+                )
+                self._launch("merge_rows", self.outer_rows, merge)
+        if not by_piece:
             return spectrum, None
-        return spectrum, by_piece.view(self.whole.filters, -1, group.items).mean(1)
+        return spectrum, torch.cat(by_piece).view(self.whole.filters, -1, group.items).mean(1)
 
     def tap_gradients(self, df: Tensor, gradients: Taps) -> None:
         pieces = self.inner.scratch(self.inner.filters, self.piece_length)
         self.inner.tap_gradients(df, Taps(TapRows.of(pieces)))
         self._launch("merge_taps", None, arguments.MergeTaps(gradients, pieces, self.whole.filters))
 
-    def _inner_group(self, group: Group) -> Group:
-        skips = group.skips._replace(piece_levels=self.levels)
-        return Group(Windows(1, self.piece_length, 0), group.items, skips)
-
-    def _split(self, group: Group, source: Gated, *, own_only: bool) -> Gated:
-        pieces = self.inner.scratch(group.items, self.inner.filters, self.piece_length)
-        parameters = arguments.SplitRows(
-            source, group.windows, c_int32(own_only), pieces, self.whole.filters
-        )
-        self._launch("split_rows", self.outer_rows, parameters)
-        return Gated(Rows.of(pieces))
-
-    def _merge(self, group: Group, pieces: Gated, to: Gated, also_to: Gated = ABSENT) -> None:
-        assert pieces.rows.data is not None
-        parameters = arguments.MergeRows(
-            to, also_to, group.windows, pieces.rows.data, self.whole.filters
-        )
-        self._launch("merge_rows", self.outer_rows, parameters)
+    def _rounds(
+        self, group: Group, items: int
+    ) -> Iterator[tuple[slice, Windows, OnChip, Group, Tensor]]:
+        """Each round's part of the spectra, its outer windows, its inner pass, and its pieces."""
+        most = min(self.round_filters, self.whole.filters)
+        scratch = self.inner.scratch(items * (most << self.levels), self.piece_length)
+        for first in range(0, self.whole.filters, most):
+            count, skips = min(most, self.whole.filters - first) << self.levels, group.skips
+            if skips.values is not None:
+                skips = skips._replace(values=skips.values[first:], piece_levels=self.levels)
+            if first == 0 or count < most << self.levels:
+                inner = self.inner._replace(filters=count)
+                pieces = scratch[: items * count].view(items, count, -1)
+            yield (
+                slice(first << self.levels, (first << self.levels) + count),
+                group.windows._replace(first_filter=group.windows.first_filter + first),
+                inner,
+                Group(Windows(1, self.piece_length, 0), group.items, skips),
+                pieces,
+            )
 
     def _launch(self, name: str, rows: kernels.RowFormat | None, parameters: Any) -> None:
         kernel = kernels.outer(name, self.levels, self.inner.log_size, self.whole.limits, rows)
