@@ -54,6 +54,13 @@ def exporting_to_onnx() -> bool:
     return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
 
 
+def scan(step: Callable[..., Any], carry: Any, sequences: Any) -> Any:
+    """A loop over the first axis of `sequences` that an exporter keeps as a loop."""
+    from torch._higher_order_ops import scan
+
+    return scan(step, carry, sequences)
+
+
 def body_of(op: Any) -> Callable[..., Any]:
     """The function that `torch.library.custom_op` decorated."""
     return op._init_fn

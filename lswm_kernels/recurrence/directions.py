@@ -9,30 +9,28 @@ from torch import Tensor, nn
 
 from lswm_kernels.recurrence.call import control_of
 from lswm_kernels.recurrence.cell import Cell
-from lswm_kernels.recurrence.functional import padding_mask
 from lswm_kernels.recurrence.resolve import Options, run
 
 
 class BothWays:
-    """What all layers of one call share. `control` is that of the first direction."""
+    """What all layers of one call share."""
 
     def __init__(
         self,
-        x: Tensor,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-        control: Tensor | None,
         options: Options,
+        lengths: Tensor | None,
+        padding: Tensor | None,
+        resets: Tensor | None,
     ) -> None:
         self._options, self._order = options, None
-        if lengths is not None:
-            t = torch.arange(x.shape[1], device=x.device)
-            self._order = torch.where(t < lengths[:, None], lengths[:, None] - 1 - t, t)[..., None]
-        self._control = self._reverse_control = control
+        if lengths is not None and padding is not None:
+            t = torch.arange(padding.shape[1], device=padding.device)
+            self._order = torch.where(padding, t, lengths[:, None] - 1 - t)[..., None]
+        self._control = self._reverse_control = control_of(padding, resets)
         if resets is not None:
             # Read backward, a document begins one step after the first step of its successor.
             starts = nn.functional.pad(self._reversed(resets[..., None])[..., 0], (1, 0))[:, :-1]
-            self._reverse_control = control_of(padding_mask(lengths, x.shape[1]), starts)
+            self._reverse_control = control_of(padding, starts)
 
     def run(
         self, x: Tensor, cells: Sequence[Cell], states: Sequence[Tensor | None]

@@ -50,12 +50,12 @@ def lswm(
     check_parameters(weight, bias, x)
     rows, steps, features = x.shape
     initial = None if state is None else stacked(state, (rows, features), x)
+    padding = None
     if lengths is not None:
-        lengths = checked_lengths(lengths, rows, steps, x.device)
+        padding = padding_mask(checked_lengths(lengths, rows, steps, x.device), steps)
     if resets is not None:
         check_tensor("resets", resets, (rows, steps), (torch.bool,), x.device)
-    control = control_of(padding_mask(lengths, steps), resets)
-    y, final = run(options, initial, control, x, weight, bias)
+    y, final = run(options, initial, control_of(padding, resets), x, weight, bias)
     return y, unstacked(final)
 
 
@@ -72,8 +72,7 @@ def check_parameters(weight: Tensor, bias: Tensor, x: Tensor) -> None:
     check_tensor("bias", bias, shape[:-1], dtypes, device)
 
 
-def padding_mask(lengths: Tensor | None, steps: int) -> Tensor | None:
+def padding_mask(lengths: Tensor, steps: int) -> Tensor:
     """[B, T], true past each row's length."""
-    if lengths is None:
-        return None
-    return torch.arange(steps, device=lengths.device) >= lengths[:, None]
+    # `new_ones`, unlike `arange`, gives a DTensor for a DTensor.
+    return lengths.new_ones(steps, dtype=torch.int64).cumsum(0) > lengths[:, None]

@@ -151,12 +151,9 @@ class LSWM(WithConstants):
         if isinstance(x, Tensor) and x.dim() == 2:
             return self._unbatched(x, state, lengths, resets)
         check_tensor("x", x, (*("BT" if self.batch_first else "TB"), self.input_size))
-        if self.batch_first:
-            y, final = self._layers(x, *self._checked(x, state, lengths, resets))
-            return y, unstacked(final)
-        x = x.transpose(0, 1)
+        x = x if self.batch_first else x.transpose(0, 1)
         y, final = self._layers(x, *self._checked(x, state, lengths, resets))
-        return y.transpose(0, 1).contiguous(), unstacked(final)
+        return y if self.batch_first else y.transpose(0, 1).contiguous(), unstacked(final)
 
     def _packed(
         self, x: PackedSequence, state: Sequence[Tensor] | None
@@ -217,21 +214,23 @@ class LSWM(WithConstants):
     ) -> tuple[Tensor, Tensor]:
         """x [B, T, input_size] through every layer. States are stacked: [cells, B, 5, hidden]."""
         options = Options(self.backend, self.parallel, self.recompute, self.grad_clip).checked()
-        padding = padding_mask(lengths, x.shape[1])
-        control = control_of(padding, resets)
+        padding = None if lengths is None else padding_mask(lengths, x.shape[1])
         if padding is not None:  # NaN there would reach the gradients of what precedes the kernel
             x = x.masked_fill(padding[..., None], 0)
-        cells = list(self.cells)
+        if self.bidirectional:
+            both_ways = BothWays(options, lengths, padding, resets)
+        else:
+            control = control_of(padding, resets)
+        cells = tuple(self.cells)
         states = [None] * len(cells) if initial is None else initial.unbind()
-        both_ways = BothWays(x, lengths, resets, control, options) if self.bidirectional else None
         finals: list[Tensor] = []
         for layer in range(self.num_layers):
             y = nn.functional.dropout(x, self.dropout, self.training) if layer else x
-            if both_ways is None:
-                y, *final = cells[layer](y, partial(run, options, states[layer], control))
-            else:
+            if self.bidirectional:
                 pair = slice(2 * layer, 2 * layer + 2)
                 y, *final = both_ways.run(y, cells[pair], states[pair])
+            else:
+                y, *final = cells[layer](y, partial(run, options, states[layer], control))
             finals += final
             if layer and (residual := self.residual) is not None:
                 # Autograd gets a copy, because DDP overwrites buffers at each call.

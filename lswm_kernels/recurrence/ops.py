@@ -209,9 +209,7 @@ def _gradients(ctx: Any, dy: Tensor | None, dstate: Tensor | None, _dkept: Any) 
     tensors = (kept, weight, state, dstate, x, bias, control, dy)
     wanted = (needed[0], needed[1] or needed[2])
     gradients = _guarded_backward(*tensors, *ctx.options, *wanted, ctx.recomputing, input_scale)
-    return *[g if need else None for g, need in zip(gradients, needed, strict=False)], *[None] * (
-        len(needed) - 4
-    )
+    return tuple([gradients[i] if need else None for i, need in enumerate(needed)])
 
 
 _guarded_backward = final_derivative("lswm", backward_op)

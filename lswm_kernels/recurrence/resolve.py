@@ -3,16 +3,17 @@
 `lswm` and `LSWM` both come through here, for a whole sequence and for a single step alike.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from lswm_kernels._torch_compat import needs_dispatcher
+from lswm_kernels._torch_compat import exporting_to_onnx, needs_dispatcher
 from lswm_kernels.autocast import autocast_dtype, without_autocast
 from lswm_kernels.dispatch import REFERENCE
-from lswm_kernels.recurrence import backends, ops, reference
+from lswm_kernels.recurrence import backends, onnx, ops, reference
 from lswm_kernels.recurrence.input_scale import scaled_input
 from lswm_kernels.recurrence.schedules.recompute import segment_count
 from lswm_kernels.recurrence.state import default_state, state_dtype
@@ -47,11 +48,16 @@ def run(
     input_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns y and the final state. Shapes are those of `recurrence.call`, with any strides."""
+    if hasattr(x, "device_mesh") or hasattr(weight, "device_mesh"):
+        from lswm_kernels.recurrence.sharding import run_locally
+
+        return run_locally(partial(run, options), state, control, x, weight, bias, input_scale)
     dtype, precise = autocast_dtype(x) or x.dtype, state_dtype(x.dtype)
     width: Any = weight.shape[-1]
     if type(width) is not int or torch.compiler.is_compiling():
         width = guard_scalar(int(width))  # a backend is chosen for one width
-    backend = backends.choose(options.backend, x.device, dtype, width)
+    requested = REFERENCE if exporting_to_onnx() else options.backend
+    backend = backends.choose(requested, x.device, dtype, width)
     state = default_state(x) if state is None else _cast(state, precise)
     bias = _cast(bias, precise)
     if input_scale is not None:
@@ -97,7 +103,9 @@ def _by_reference(
 ) -> tuple[Tensor, Tensor]:
     if weight.dim() == 3:
         weight, bias = weight[None], bias[None]
+    x, weight = _cast(x, state.dtype), _cast(weight, state.dtype)
+    if exporting_to_onnx():
+        return onnx.recurrence(x, weight, bias, state, control)
     with without_autocast(x):
-        inputs = (x.to(state.dtype), weight.to(state.dtype), bias, state.unbind(1), control)
-        y, final = reference.recurrence(*inputs, grad_clip)
+        y, final = reference.recurrence(x, weight, bias, state.unbind(1), control, grad_clip)
         return y, torch.stack(final, 1)

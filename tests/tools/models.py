@@ -3,12 +3,26 @@
 import pytest
 import torch
 
-from lswm_kernels import H3Conv, LongConv
+from lswm_kernels import LSWM, H3Conv, LongConv
 
 WIDTH, MAX_LEN = 4, 12
 TOLERANCE = 1e-5
 
+
+class Outputs(torch.nn.Module):
+    """An `LSWM`'s outputs, with its final state added in so that the tests see that too."""
+
+    def __init__(self, *sizes, **options):
+        super().__init__()
+        self.rnn = LSWM(*sizes, **options)
+
+    def forward(self, x):
+        y, state = self.rnn(x)
+        return y + sum(state).sum((0, 2))[:, None, None] / 16
+
+
 LAYERS = {
+    "LSWM": lambda: Outputs(WIDTH, 6, heads=2, bidirectional=True),
     "LongConv": lambda: LongConv(WIDTH, MAX_LEN, channels=2, bidirectional=True),
     "H3Conv": lambda: H3Conv(WIDTH, MAX_LEN, head_dim=2, squash=0.01),
 }

@@ -58,6 +58,16 @@ def test_activation_checkpointing(name, reentrant):
     assert torch.equal(x.grad, expected)
 
 
+@every_layer
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script. is deprecated")
+def test_torchscript_refuses(name):
+    layer = build(name)
+    with pytest.raises(
+        (AssertionError, RuntimeError, ValueError, torch.jit.frontend.FrontendError)
+    ):
+        torch.jit.script(layer)
+
+
 @pytest.mark.exhaustive
 @every_layer
 def test_inductor(name):

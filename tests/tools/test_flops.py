@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lswm_kernels import fft_conv
+from lswm_kernels import fft_conv, lswm
 
 
 def count(function, *leaves):
@@ -24,6 +24,24 @@ def test_a_long_convolution_counts_its_transforms(device):
     assert count(fft_conv, u.requires_grad_(), kernel) == (forward, forward)
     both = (3 * 12 + 2 * 2) * transform + 2 * 12 * product
     assert count(fft_conv, u, kernel.requires_grad_()) == (forward, both)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("heads", [(), (2,)])
+def test_the_recurrence_counts_the_products_of_its_reference(device, heads):
+    width = 4 if heads else 8
+    x = torch.ones(3, 5, 8, device=device, requires_grad=True)
+    weight, bias = x.new_ones(*heads, 6, width, width), x.new_ones(*heads, 6, width)
+
+    def passes(**options):
+        return [
+            n / (2 * 6 * 8 * width * 15) for n in count(lambda: lswm(x, weight, bias, **options)[0])
+        ]
+
+    assert passes() == passes(backend="reference") == [1, 1]
+    weight.requires_grad_()
+    assert passes() == passes(backend="reference") == [1, 2]
+    assert passes(recompute=True) == [1, 3]
 
 
 def test_a_short_convolution_counts_as_conv1d_does():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lswm_kernels import H3Conv, LongConv, fft_conv
+from lswm_kernels import LSWM, H3Conv, LongConv, fft_conv
 from lswm_kernels.accuracy import relative_error
 from tests.conv.problems import random_problem
 from tests.tools.models import (
@@ -63,6 +63,28 @@ def test_a_convolutions_resets_are_refused_and_not_ignored():
     x = sequence(2, 9)
     with pytest.raises(torch.onnx.OnnxExporterError, match="fft_conv"):
         torch.onnx.export(build("LongConv"), (x,), kwargs={"resets": x[..., 0] > 0}, verbose=False)
+
+
+class Stream(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = LSWM(WIDTH, batch_first=False)
+
+    def forward(self, x, state, lengths, resets):
+        y, final = self.rnn(x, state.unbind(), lengths, resets)
+        return torch.cat([y, *final])
+
+
+@pytest.mark.exhaustive
+def test_the_recurrence_with_a_state_lengths_and_resets():
+    def inputs(rows, steps):
+        state, lengths = torch.randn(5, 1, rows, WIDTH), torch.linspace(0, steps, rows).long()
+        return sequence(steps, rows), state, lengths, torch.rand(rows, steps) < 0.1
+
+    module, rows, steps = Stream(), torch.export.Dim("rows"), torch.export.Dim("steps")
+    shapes = ({0: steps, 1: rows}, {2: rows}, {0: rows}, {0: rows, 1: steps})
+    run, tensors = exported(module, inputs(2, 9), shapes), inputs(3, 100)
+    assert relative_error(run(*tensors), module(*tensors)) < TOLERANCE
 
 
 class Gated(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""Both operators' layers under DDP and FSDP2: two gloo processes against one."""
+"""Both operators' layers under DDP and FSDP2, and on DTensors: two gloo processes against one."""
 
 import io
 
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from lswm_kernels import LSWM, H3Conv, LongConv, parameter_groups
 from lswm_kernels.accuracy import relative_error
+from tests.tools import dtensors
 
 PROCESSES = 2
 
@@ -43,12 +44,13 @@ def fit(model, rows):
     for _ in range(3):
         x = torch.randn(4, 12, 5, dtype=torch.float64, generator=data)[rows]
         optimizer.zero_grad()
-        (model(x)[..., :5] - x).square().mean().backward()
+        # Two calls before one backward, since DDP overwrites the buffers at each.
+        sum((model(part)[..., :5] - part).square().mean() for part in (x, -x)).backward()
         optimizer.step()
 
 
 def shard(model, mesh):
-    for module in (*model.children(), model):
+    for module in (*model.both_ways.cells, *model.children(), model):
         fully_shard(module, mesh=mesh)
     return model
 
@@ -77,6 +79,8 @@ def worker(rank, folder):
     for layer in shard(late, mesh).to_empty(device="cpu").children():
         layer.reset_parameters()
     torch.save(gather(late), folder / "late.pt" if rank == 0 else io.BytesIO())
+    torch.manual_seed(0)
+    dtensors.convolutions(mesh), dtensors.recurrences(mesh)
     dist.destroy_process_group()
 
 
