@@ -58,5 +58,6 @@ def backward(backend: Backend, sweeps: Sweeps, call: Backward) -> Gradients:
 def _segments(x: Tensor, checkpoints: Tensor) -> list[slice]:
     """Lengths are round numbers where they can be, so that `parallel` can cut them evenly."""
     steps, count = x.shape[1], len(checkpoints) + 1
-    starts = [steps * i // count // _SHORTEST_SEGMENT * _SHORTEST_SEGMENT for i in range(count)]
+    unit = min(_SHORTEST_SEGMENT, steps // count)
+    starts = [steps * i // count // unit * unit for i in range(count)]
     return [slice(*ends) for ends in zip(starts, [*starts[1:], steps], strict=True)]
