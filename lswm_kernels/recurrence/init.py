@@ -58,8 +58,9 @@ def _lengthen_memory(weight: Tensor, bias: Tensor) -> None:
     memory = _SHORTEST_MEMORY * (_LONGEST_MEMORY / _SHORTEST_MEMORY) ** spread
     # A forget gate with bias τ/2 − 1 is 1 − 1/τ, so its channel remembers for about τ steps.
     bias[..., _FORGET, :] = memory / 2 - 1
-    # An input gate with bias 1 − √(τ/2) is 1/√(2τ), so τ steps of noise add up to a bounded c.
-    # A softsign gate is far from open there, so the weights grow too: an input can still open it.
-    gain = (memory / 2).sqrt()
-    bias[..., _INPUT, :] = 1 - gain
-    weight[..., _INPUT, :, :] *= gain[..., None]
+    # An input gate with bias 1 − g is 1/2g. This g keeps τ steps of noise from burying a memory.
+    shut = (memory / 2) ** 0.75
+    bias[..., _INPUT, :] = 1 - shut
+    # A softsign gate that far shut needs large weights, and then opens abruptly. These keep that
+    # point beyond inputs of unit size, where rounding them to 16 bits would spoil their gradient.
+    weight[..., _INPUT, :, :] *= 1 + 0.3 * (shut[..., None] - 1)

@@ -6,6 +6,8 @@ import torch
 from lswm_kernels import LSWM
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.reference import gate
+from tests.recurrence import rounding
+from tests.recurrence.problems import Backend, errors, random_problem
 
 
 def cell(width, **options):
@@ -23,9 +25,28 @@ def test_every_head_has_every_time_scale():
 def test_input_gates_are_shut_by_memory_length_but_can_open():
     long = cell(64, init="long_memory")
     memory = 1 / (1 - gate(long.bias[0].double()))
-    assert relative_error(gate(long.bias[1]), (2 * memory).rsqrt()) < 1e-5
-    opened = gate(torch.randn(4096, 64) @ long.weight[1].T + long.bias[1]) > 0.5
-    assert opened.float().mean(0).min() > 0.01
+    assert relative_error(gate(long.bias[1]), (memory / 2) ** -0.75 / 2) < 1e-5
+
+    def share_open(std):
+        a = std * torch.randn(4096, 64) @ long.weight[1].T + long.bias[1]
+        return (a > 0).float().mean(0)[memory > 100]
+
+    assert share_open(1).max() == 0 and share_open(4).min() > 0.01
+
+
+def test_bf16_operands_do_not_spoil_the_gradient():
+    long = cell(64, init="long_memory")
+    problem = random_problem(2, 1024, 64).but(weight=long.weight, bias=long.bias, state=None)
+    problem = problem.to(torch.bfloat16)
+    exact = problem.to(torch.float64).solve(Backend("cpu"))
+    assert errors(rounding.solve(problem), exact)["dx"] < 1e-2
+
+
+@pytest.mark.parametrize("std", [1, 10, 1000])
+def test_a_constant_input_leaves_c_far_inside_fp16s_range(std):
+    x = (std * torch.randn(4, 1, 64)).expand(4, 32_768, 64)
+    with torch.no_grad():
+        assert LSWM(64, init="long_memory")(x)[1].c.abs().max() < 1000
 
 
 def test_all_else_is_as_published():
