@@ -40,7 +40,7 @@ class Size(NamedTuple):
 
 
 SMALL = Size(
-    width=24, depth=2, examples=24_000, rows=16, steps=4000, kernel_lr=1e-3, kernel_dropout=0.0
+    width=24, depth=2, examples=24_000, rows=16, steps=2400, kernel_lr=1e-3, kernel_dropout=0.0
 )
 
 
@@ -51,12 +51,14 @@ class Classifier(nn.Module):
         layer = partial(LongConv, size.width, LONGEST, channels=2, bidirectional=True, **options)
         self.embedding = nn.Embedding(VOCABULARY, size.width)
         self.blocks = Blocks(size.width, size.depth, layer)
-        self.head = nn.Linear(size.width, DIGITS)
+        self.head = nn.Linear(2 * size.width, DIGITS)
 
     def forward(self, tokens: Tensor) -> Tensor:
         lengths = listops_data.lengths(tokens)
         mean = (tokens != listops_data.PADDING) / lengths[:, None]
-        return self.head((mean[:, None] @ self.blocks(self.embedding(tokens), lengths))[:, 0])
+        x = self.blocks(self.embedding(tokens), lengths)
+        # From the mean alone, a short run does not even learn to find the outermost operator.
+        return self.head(torch.cat([x[:, 0], (mean[:, None] @ x)[:, 0]], 1))
 
 
 def variants(settings: Settings, size: Size = SMALL) -> Variants:

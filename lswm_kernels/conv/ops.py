@@ -23,7 +23,6 @@ from lswm_kernels.conv.in_place import gradient_place
 from lswm_kernels.conv.layouts import empty_rows, is_channel_last
 
 NAMES = Gradients._fields  # the operands, in the order of every signature here
-ROWS = ("u", "pre_gate", "post_gate")
 TAPS = ("kernel", "skip", "reverse_kernel")
 
 
@@ -82,7 +81,10 @@ def _empty_row_gradients(
     channel_last: Sequence[bool] | None,
     places: Sequence[Any] = (None, None, None),
 ) -> list[Tensor | None]:
-    """For ROWS. Each is channel-last if its operand is, and otherwise lies as y does."""
+    """For u and the gates. Each is channel-last if its operand is, and otherwise lies as y does.
+
+    `places` holds what `gradient_place` gave for each.
+    """
     wants_u, _, _, wants_pre_gate, wants_post_gate, _ = wanted
     gradients: list[Tensor | None] = []
     for index, wants in enumerate((wants_u, wants_pre_gate, wants_post_gate)):
@@ -96,7 +98,7 @@ def _empty_row_gradients(
 def _differentiate(
     call: Call, dy: Tensor, wanted: list[bool], rows: list[Tensor | None], backend: str | None
 ) -> list[Tensor | None]:
-    """The gradients in the order of NAMES. Those of ROWS are written to `rows`."""
+    """The gradients in the order of NAMES. Those of u and the gates are written to `rows`."""
     du, dpre_gate, dpost_gate = rows
     if not dy.numel():
         return taps.unfit(Gradients(du, None, None, dpre_gate, dpost_gate, None), call, wanted)
@@ -120,7 +122,8 @@ def _empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
 
 @forward_op.register_fake
 def _(u: Tensor, *others: Any) -> Tensor:
-    return empty_rows(u, channel_major=len(others) == 9 and others[-1])
+    channel_major = len(others) == 9 and others[-1]  # the dispatcher leaves out trailing defaults
+    return empty_rows(u, channel_major)
 
 
 @backward_op.register_fake

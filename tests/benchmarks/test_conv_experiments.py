@@ -2,13 +2,14 @@
 
 import gzip
 
+import numpy as np
 import pytest
 import torch
 
 pytest.importorskip("matplotlib")
 
 from benchmarks import records
-from benchmarks.experiments import fashion_mnist, pixels, recall
+from benchmarks.experiments import fashion_mnist, listops_data, pixels, recall
 from benchmarks.experiments.__main__ import main
 
 
@@ -76,3 +77,24 @@ def test_pixels_runs(images, tmp_path):
     runs = smoke_run("pixels", tmp_path)
     assert list(runs) == list(pixels.KERNELS)
     assert [run["zero_taps"] > 0.1 for run in runs.values()] == [False, True, True, True]
+
+
+def test_a_listops_label_is_its_expressions_value():
+    operators = {10: min, 11: max, 12: lambda x: int(np.median(x)), 13: lambda x: sum(x) % 10}
+    for row, label in zip(*listops_data.generate(20, "test"), strict=True):
+        tokens, stack = row[row != listops_data.PADDING].tolist(), [[]]
+        for token in tokens:
+            if token in operators:
+                stack.append([token])
+            elif token == listops_data.CLOSE:
+                operator, *values = stack.pop()
+                assert 2 <= len(values) <= 10 and len(stack) < 10
+                stack[-1].append(operators[operator](values))
+            else:
+                stack[-1].append(token)
+        assert stack == [[label]] and 500 <= len(tokens) <= 2000
+
+
+def test_listops_runs(tmp_path):
+    runs = smoke_run("listops", tmp_path)
+    assert runs["plain"]["zero_taps"] < 0.01 < runs["Squash"]["zero_taps"]

@@ -1,11 +1,12 @@
 // What the two forms of the convolution, direct.h and spectral.h, have in common.
 //
 // A form holds one thread's scratch, and convolves a window at a time with one filter:
-//   select(bucket)              takes the bucket's size and reach
-//   load_filter(filter)
-//   frame(operand, window, direction)   where the caller is to put z or g
-//   apply(step)                 does the arithmetic; `result(frame)` then says where f ∗ z or f ⋆ g
-//   is add_tap_gradients(to)       adds the sum of z ⋆ g over the windows since the last such call
+//   select             takes a bucket's size and reach
+//   load_filter        takes the taps
+//   frame              says where the caller is to put z or g
+//   apply              does the arithmetic of a `Step`
+//   result             says where f ∗ z or f ⋆ g then is
+//   add_tap_gradients  hands over the sum of z ⋆ g since it was last called
 #pragma once
 
 #include "../memory.h"

@@ -4,6 +4,7 @@ Each document gets a transform of its own, the least power of two that holds it.
 no arithmetic, and together they cost less than twice their total length.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -59,3 +60,33 @@ def buckets_with_gradients(
         used = {"kernel": longest, "reverse_kernel": longest - 1, "skip": None}
         for name, total in totals.items():
             total[..., : used[name]].add_(shares[name][..., : used[name]])
+
+
+class Unpacked:
+    """A bucket's documents as samples of their own, [documents, H, size], padded with zeros."""
+
+    def __init__(self, bucket: Bucket, u: Tensor) -> None:
+        samples, begins, ends = bucket.documents.unbind(1)
+        inside = torch.arange(bucket.size, device="cpu") < (ends - begins)[:, None]
+        document, offset = inside.nonzero().unbind(1)
+        places = torch.stack([document, offset, samples[document], begins[document] + offset])
+        document, offset, sample, position = places.to(u.device, non_blocking=True)
+        self.apart, self.packed = (document, slice(None), offset), (sample, slice(None), position)
+        self.zeros = functools.partial(u.new_zeros, len(samples), u.shape[1], bucket.size)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        unpacked = self.zeros()
+        unpacked[self.apart] = rows[self.packed]
+        return unpacked
+
+    def scatter(self, unpacked: Tensor, rows: Tensor) -> None:
+        rows[self.packed] = unpacked[self.apart]
+
+    def of_call(self, call: Call) -> Call:
+        rows = {name: self.gather(tensor) for name, tensor in named_rows(call).items()}
+        return call._replace(**rows)  # type: ignore[arg-type]
+
+
+def named_rows(record: Call | Gradients) -> dict[str, Tensor]:
+    named = {"u": record.u, "pre_gate": record.pre_gate, "post_gate": record.post_gate}
+    return {name: rows for name, rows in named.items() if rows is not None}

@@ -158,39 +158,9 @@ def fast_size(least: int) -> int:
     return min(odd << ((least - 1) // odd).bit_length() for odd in (1, 3, 5, 9, 25))
 
 
-class Unpacked:
-    """A bucket's documents as samples of their own, [documents, H, size], padded with zeros."""
-
-    def __init__(self, bucket: documents.Bucket, u: Tensor) -> None:
-        samples, begins, ends = bucket.documents.unbind(1)
-        inside = torch.arange(bucket.size, device="cpu") < (ends - begins)[:, None]
-        document, offset = inside.nonzero().unbind(1)
-        places = torch.stack([document, offset, samples[document], begins[document] + offset])
-        document, offset, sample, position = places.to(u.device, non_blocking=True)
-        self.apart, self.packed = (document, slice(None), offset), (sample, slice(None), position)
-        self.zeros = functools.partial(u.new_zeros, len(samples), u.shape[1], bucket.size)
-
-    def gather(self, rows: Tensor) -> Tensor:
-        unpacked = self.zeros()
-        unpacked[self.apart] = rows[self.packed]
-        return unpacked
-
-    def scatter(self, unpacked: Tensor, rows: Tensor) -> None:
-        rows[self.packed] = unpacked[self.apart]
-
-    def of_call(self, call: Call) -> Call:
-        rows = {name: self.gather(tensor) for name, tensor in _rows(call).items()}
-        return call._replace(**rows)  # type: ignore[arg-type]
-
-
-def _rows(record: Call | Gradients) -> dict[str, Tensor]:
-    named = {"u": record.u, "pre_gate": record.pre_gate, "post_gate": record.post_gate}
-    return {name: rows for name, rows in named.items() if rows is not None}
-
-
 def _forward_by_document(call: Call, y: Tensor) -> None:
     for bucket, cut in documents.buckets(call):
-        unpacked = Unpacked(bucket, call.u)
+        unpacked = documents.Unpacked(bucket, call.u)
         result = unpacked.zeros()
         forward(unpacked.of_call(cut), result)
         unpacked.scatter(result, y)
@@ -198,8 +168,8 @@ def _forward_by_document(call: Call, y: Tensor) -> None:
 
 def _backward_by_document(call: Call, dy: Tensor, gradients: Gradients) -> None:
     for bucket, cut, shares in documents.buckets_with_gradients(call, gradients):
-        unpacked = Unpacked(bucket, call.u)
-        results = {name: unpacked.zeros() for name in _rows(gradients)}
+        unpacked = documents.Unpacked(bucket, call.u)
+        results = {name: unpacked.zeros() for name in documents.named_rows(gradients)}
         backward(unpacked.of_call(cut), unpacked.gather(dy), shares._replace(**results))
-        for name, rows in _rows(gradients).items():
+        for name, rows in documents.named_rows(gradients).items():
             unpacked.scatter(results[name], rows)

@@ -1,12 +1,8 @@
-"""What `LongConv` and `H3Conv` share: checks, padding, the stored Squash, and generation."""
+"""What `LongConv` and `H3Conv` share: checks, padding and generation."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lswm_kernels._torch_compat import tensors_of
@@ -14,8 +10,8 @@ from lswm_kernels.conv import backends
 from lswm_kernels.conv.functional import checked_resets
 from lswm_kernels.conv.layers.convolution import Convolution, Run
 from lswm_kernels.conv.layers.generation import FOREIGN_CACHE, ConvCache, Origin
-from lswm_kernels.conv.layers.kernels import Kernel
 from lswm_kernels.conv.layers.options import ConvOptions
+from lswm_kernels.conv.layers.stored_squash import StoresSquash
 from lswm_kernels.conv.stream import without_padding
 from lswm_kernels.validation import (
     check_choice,
@@ -27,10 +23,8 @@ from lswm_kernels.validation import (
 
 Lengths = Tensor | Sequence[int] | None
 
-SQUASH_OF_RELEASE_0_1 = 0.001  # its default, which its checkpoints do not record
 
-
-class ConvLayer(nn.Module):
+class ConvLayer(StoresSquash):
     """A layer whose positions meet only in its convolutions.
 
     A subclass writes its formula once, in `_formula`. `forward`, `prefill` and `step` differ only
@@ -38,8 +32,6 @@ class ConvLayer(nn.Module):
     """
 
     conv: Convolution
-    squash_given = True  # for layers that release 0.1 pickled
-    _version = 2  # of the state_dict
 
     def __init__(
         self, d_model: int, options: ConvOptions, backend: str | None, squash_given: bool
@@ -126,7 +118,7 @@ class ConvLayer(nn.Module):
         # The output projection comes after all that a cache holds.
         feeders = [child for name, child in self.named_children() if name != "output"]
         origin = Origin.checked(
-            cache and cache.origin,  # type: ignore[arg-type]
+            None if cache is None else cache.origin,
             (self.options.max_len, float(self.options.squash), self.options.smooth),
             [tensor for child in feeders for tensor in tensors_of(child)],
         )
@@ -137,9 +129,8 @@ class ConvLayer(nn.Module):
         return y, ConvCache(tuple(run.after), origin, rate)
 
     def _padded_formula(self, x: Tensor, run: Run) -> Tensor:
-        return without_padding(
-            self._formula(without_padding(x, run.lengths, 1), run), run.lengths, 1
-        )
+        y = self._formula(without_padding(x, run.lengths, 1), run)
+        return without_padding(y, run.lengths, 1)
 
     def _check_generation(self, cache: object, optional: bool) -> None:
         if self.options.bidirectional:
@@ -169,39 +160,6 @@ class ConvLayer(nn.Module):
             check_tensor(name, x, shape)
         else:
             check_layer_input(name, x, shape, parameter)
-
-    def get_extra_state(self) -> Tensor:
-        """Checkpoints record Squash's threshold, since the taps depend on it."""
-        return torch.tensor(self.options.squash, dtype=torch.float64, device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        squash, own = float(state), self.options.squash
-        if math.isclose(squash, own, rel_tol=torch.finfo(state.dtype).eps):
-            return
-        if self.squash_given:
-            message = f"the checkpoint ran with squash={squash}, which replaces this layer's {own}"
-            warnings.warn(message, stacklevel=2)
-        options = replace(self.options, squash=squash)
-        for module in self.modules():
-            if isinstance(module, (ConvLayer, Kernel)):
-                module.options = options
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
-    ) -> None:
-        key = f"{prefix}_extra_state"
-        if key not in state_dict and any(name.startswith(f"{prefix}conv.") for name in state_dict):
-            state_dict[key] = self.get_extra_state()
-            # torch keeps the version beside a state_dict, but a plain dict of tensors has lost it.
-            if not self.squash_given and metadata.get("version", 1) == 1:
-                state_dict[key].fill_(SQUASH_OF_RELEASE_0_1)
-                if "version" not in metadata:
-                    warnings.warn(
-                        "the checkpoint records no squash, so it is taken to be from release 0.1, "
-                        f"at {SQUASH_OF_RELEASE_0_1}. If not, give the layer a squash.",
-                        stacklevel=2,
-                    )
-        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
     def extra_repr(self) -> str:
         return ", ".join(

@@ -19,15 +19,15 @@ from lswm_kernels.tensors import cast, widened
 class Run:
     """How one call of a layer runs its convolutions.
 
-    When the layer generates, each convolution in turn takes its stream from `before`, unless the
-    sequence is new, and adds its next stream to `after`.
+    `before` is None in `forward`, empty when a sequence starts, and otherwise a cache's streams.
+    Each convolution in turn takes its own from there, and adds its next one to `after`.
     """
 
     def __init__(
         self,
-        backend: str | None = None,
-        rate: float = 1.0,
-        lengths: Tensor | None = None,
+        backend: str | None,
+        rate: float,
+        lengths: Tensor | None,
         resets: Tensor | None = None,
         before: tuple[Stream, ...] | None = None,
     ) -> None:
@@ -75,9 +75,8 @@ class Convolution(nn.Module):
         if self.butterfly is not None:
             z, (kernel, reverse_kernel) = gated(widened(u), pre_gate), self.taps()
             y = self.butterfly(z, kernel, reverse_kernel, run.resets)
-            return gated(y + for_each_channel(self.skip, u.shape[1])[:, None] * z, post_gate).to(
-                u.dtype
-            )
+            y = y + for_each_channel(self.skip, u.shape[1])[:, None] * z
+            return cast(gated(y, post_gate), u.dtype)
         generates, skip = run.before is not None, widened(self.skip)
         kernel, reverse_kernel = self.taps(run.rate, None if generates else u.shape[2])
         if generates:
@@ -109,7 +108,7 @@ class Convolution(nn.Module):
     def _made(self, stream: Stream) -> bool:
         """A check of the few values that are always at hand, for the changes that `Origin` misses.
 
-        Offloaded weights cannot be read in advance, and some optimisers write without counting.
+        Offloaded weights cannot be read in advance, and writes through `.data` are not counted.
         """
         skip, stored = widened(self.skip), stream.skip
         assert stored is not None

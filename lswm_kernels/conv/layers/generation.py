@@ -1,10 +1,12 @@
 """`ConvCache`, and how a layer tells whether a cache is its own."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lswm_kernels._torch_compat import needs_dispatcher, write_count
 from lswm_kernels.conv.stream import Stream, Tile
@@ -15,13 +17,34 @@ FOREIGN_CACHE = (
 )
 
 
+class _OptimizerSteps:
+    """Notices optimisers' steps, because the fused ones change weights without counting writes."""
+
+    def __init__(self) -> None:
+        self.stepped, self.count = False, 0
+        register_optimizer_step_post_hook(self._note)
+
+    def _note(self, *_: object) -> None:
+        self.stepped = True  # counting here would make a compiled optimiser compile again
+
+    def stamp(self) -> int:
+        """It changes when any optimiser has stepped since the last call."""
+        if self.stepped:
+            self.stepped, self.count = False, self.count + 1
+        return self.count
+
+
+_optimizer_steps = functools.cache(_OptimizerSteps)  # only a program that generates gets the hook
+
+
 class Origin(NamedTuple):
     """What made a cache: a layer's weights, and the options that turn those into taps."""
 
     options: tuple[Any, ...]
     checksums: tuple[Tensor, ...]
-    # Each weight's address and count of writes. While they stand, the checksums still hold.
-    stamps: tuple[tuple[int, int | None], ...]
+    # The optimisers' steps, and each weight's address and count of writes. While these stand, the
+    # checksums are taken to hold.
+    stamps: tuple[Any, ...]
 
     @staticmethod
     def checked(
@@ -32,7 +55,7 @@ class Origin(NamedTuple):
             raise ValueError(FOREIGN_CACHE)
         if needs_dispatcher(weights):  # offloaded, sharded or traced: there are no values to read
             return earlier
-        stamps = tuple([(weight.data_ptr(), write_count(weight)) for weight in weights])
+        stamps = _optimizer_steps().stamp(), *[(x.data_ptr(), write_count(x)) for x in weights]
         if earlier is not None and earlier.stamps == stamps:
             return earlier
         checksums = tuple(map(_checksum, weights))

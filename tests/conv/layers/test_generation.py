@@ -226,15 +226,16 @@ def test_a_wrong_cache_or_input_is_refused():
         cache.select([2])
 
 
-def train(layer, **options):
+def train(layer, part, **options):
     with torch.enable_grad():
         layer(sequence(2, 9)).square().sum().backward()
-    torch.optim.Adam(layer.parameters(), **options).step()
+    torch.optim.Adam(part.parameters(), **options).step()
 
 
 CHANGES = {
-    "an optimiser": train,
-    "a fused optimiser": lambda layer: train(layer, fused=True),
+    "an optimiser": lambda layer: train(layer, layer),
+    "a fused optimiser": lambda layer: train(layer, layer.qkv, fused=True),
+    "through data": lambda layer: [p.data.mul_(0.99) for p in layer.parameters()],
     "one tap": lambda layer: layer.key_conv.kernel.weight[3, 17].add_(1e-9),
     "a shifted kernel": lambda layer: (w := layer.conv.kernel.weight).copy_(w.roll(1, 1)),
     "the projection": lambda layer: layer.qkv.weight.neg_(),
