@@ -40,7 +40,7 @@ class Size(NamedTuple):
 
 
 SMALL = Size(
-    width=24, depth=2, examples=24_000, rows=16, steps=2400, kernel_lr=1e-3, kernel_dropout=0.0
+    width=24, depth=2, examples=24_000, rows=16, steps=2000, kernel_lr=1e-3, kernel_dropout=0.0
 )
 
 

@@ -71,13 +71,9 @@ def fft_conv(
             u, kernel, *optional, bool(circular), backend, resets, bool(channel_major)
         )
     skip, pre_gate, post_gate, reverse = (x if x is None else widened(x) for x in optional)
-    y = (
-        (onnx if to_onnx else reference)
-        .convolution(
-            widened(u), widened(kernel), skip, pre_gate, post_gate, reverse, circular, resets
-        )
-        .to(u.dtype)
-    )
+    formula = onnx.convolution if to_onnx else reference.convolution
+    y = formula(widened(u), widened(kernel), skip, pre_gate, post_gate, reverse, circular, resets)
+    y = y.to(u.dtype)
     return y.transpose(0, 1).contiguous().transpose(0, 1) if channel_major else y.contiguous()
 
 
@@ -86,9 +82,8 @@ def check_taps(
 ) -> None:
     """`mixed` allows what autocast does: fp32 and both 16-bit dtypes together."""
     dtype, device, channels = u.dtype, u.device, u.shape[1]
-    dtypes = (
-        AUTOCAST_DTYPES if mixed else (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
-    )
+    own_dtypes = (dtype, torch.float32) if dtype.itemsize == 2 else (dtype,)
+    dtypes = AUTOCAST_DTYPES if mixed else own_dtypes
     check_tensor("kernel", kernel, ("G", "K"), dtypes, device)
     filters = kernel.shape[0]
     if filters != channels and (filters == 0 or channels % filters):

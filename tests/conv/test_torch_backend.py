@@ -6,8 +6,8 @@ from tests.conv.problems import Backend, random_problem
 
 
 @pytest.mark.parametrize("rows", [1, 4, 11, 22])
-def test_tiles_that_do_not_divide_the_call(monkeypatch, rows):
-    monkeypatch.setattr(torch_fft, "TILE_POINTS", rows * 32)
+def test_groups_that_do_not_divide_the_call(monkeypatch, rows):
+    monkeypatch.setattr(torch_fft, "GROUP_POINTS", rows * 32)
     random_problem(5, 14, 32, reverse=9).shared(7).check(Backend("torch"))
 
 

@@ -26,7 +26,7 @@ constexpr double starting_angle(int64_t factor, int64_t k) { return (0.25 + k) /
 template <class T>
 class Twiddles {
  public:
-  // A table that covers transforms of this size. The largest one so far is kept for later calls.
+  // A table that covers transforms of this size. The largest so far is kept for later calls.
   static std::shared_ptr<const Twiddles> covering(int64_t size) {
     static std::mutex mutex;
     static std::shared_ptr<const Twiddles> kept[kLargestOddFactor + 1];

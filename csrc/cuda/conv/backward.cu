@@ -1,8 +1,8 @@
 // Every gradient from four transforms of each window: z and g in, f ∗ z and f ⋆ g out.
 //
 // A team sums conj(Z)·G over its windows in order, and writes that to its own row of `sums`. z is
-// cut to the positions that the window answers for, so that each product counts once. The host
-// asks for `output` only where that leaves the whole row.
+// cut to the positions that the window owns, so that each product counts once. The host
+// asks for `output` only where a window owns its whole row.
 #include "cuda/conv/item.cuh"
 
 using namespace lswm;

@@ -65,11 +65,12 @@ struct Team {
   int first;
   RowFft fft;
 
-  // Teams past the last filter repeat it. They store the same values as their twin, and in return
-  // every lane of a warp takes the same path.
+  // A block's spare teams repeat the last filter, so that every lane of a warp takes the same path.
+  // They store the same values as the team that they repeat.
   //
-  // A loop makes its team anew for each item. An item's top bit is 0, but the compiler cannot tell:
-  // so it works out addresses where they are used, rather than hold them all and spill.
+  // A loop makes its team anew for each item, and adds the item's top bit, which is always 0. The
+  // compiler cannot know that, so it computes addresses where they are used. Otherwise it would
+  // compute them all before the loop, and run out of registers.
   LSWM_DEVICE Team(u32 filters, u32 parts = 1, u32 item = 0)
       : index(kTeams > 1 ? threadIdx.x / RowFft::kThreads : 0),
         thread(threadIdx.x - index * RowFft::kThreads + (item >> 31)),

@@ -30,8 +30,8 @@ struct Windows {
   const Document* documents;
 };
 
-// A tensor whose last stride is 1; null if absent. All have the same length. If the compiler knew
-// that, it would keep every comparison with it from the load to the store, and spill.
+// A tensor whose last stride is 1; null if absent. Each carries its own copy of the length. With a
+// single copy, the compiler would keep every bounds check from the load to the store, and spill.
 template <class T>
 struct Rows {
   T* data;

@@ -15,9 +15,9 @@ from torch import Tensor
 from lswm_kernels.conv.backends import documents
 from lswm_kernels.conv.backends.contract import Call, Gradients
 
-TILE_POINTS = 2**25  # rows go through in tiles of this size, which bounds the scratch memory
+GROUP_POINTS = 2**25  # rows go through in groups of this size, which bounds the scratch memory
 
-Tile = tuple[slice, slice]  # samples, channels
+Group = tuple[slice, slice]  # samples, channels
 
 
 def unsupported(device: torch.device, dtype: torch.dtype, length: int) -> str | None:
@@ -28,50 +28,50 @@ def forward(call: Call, y: Tensor) -> None:
     if call.resets is not None:
         return _forward_by_document(call, y)
     transform = Transform(call)
-    for filters, channels in transform.channel_groups():
+    for filters, channels in transform.filter_groups():
         f = transform.of_taps(filters, channels)
-        for tile in transform.tiles(channels):
-            z = transform.of_rows(call.u, call.pre_gate, tile)
-            _store(y, transform.to_rows(z.mul_(f)), call.post_gate, tile)
+        for group in transform.row_groups(channels):
+            z = transform.of_rows(call.u, call.pre_gate, group)
+            _store(y, transform.to_rows(z.mul_(f)), call.post_gate, group)
 
 
 def backward(call: Call, dy: Tensor, gradients: Gradients) -> None:
     if call.resets is not None:
         return _backward_by_document(call, dy, gradients)
     transform = Transform(call)
-    for filters, channels in transform.channel_groups():
+    for filters, channels in transform.filter_groups():
         if gradients.needs_f:
             f = transform.of_taps(filters, channels)
         df = None
-        for tile in transform.tiles(channels):
+        for group in transform.row_groups(channels):
             if gradients.needs_z:
-                z = transform.of_rows(call.u, call.pre_gate, tile)
+                z = transform.of_rows(call.u, call.pre_gate, group)
             if gradients.needs_output:
-                _store(gradients.post_gate, transform.to_rows(z * f), dy, tile)
+                _store(gradients.post_gate, transform.to_rows(z * f), dy, group)
             if gradients.needs_g:
-                g = transform.of_rows(dy, call.post_gate, tile)
+                g = transform.of_rows(dy, call.post_gate, group)
             if gradients.needs_df:
                 share = z.conj_physical_().mul_(g).sum(0)
                 df = share if df is None else df.add_(share)
             if gradients.needs_dz:
                 dz = transform.to_rows(g.mul_(f.conj()))
-                _store(gradients.u, dz, call.pre_gate, tile)
-                _store(gradients.pre_gate, dz, call.u, tile)
+                _store(gradients.u, dz, call.pre_gate, group)
+                _store(gradients.pre_gate, dz, call.u, group)
         if df is not None:
             transform.store_taps(gradients, df, filters, channels)
 
 
-def _store(out: Tensor | None, rows: Tensor, gate: Tensor | None, tile: Tile) -> None:
+def _store(out: Tensor | None, rows: Tensor, gate: Tensor | None, group: Group) -> None:
     if out is None:
         return
     if gate is None:
-        out[tile].copy_(rows)
+        out[group].copy_(rows)
     else:
-        torch.mul(rows, gate[tile], out=out[tile])
+        torch.mul(rows, gate[group], out=out[group])
 
 
 class Transform:
-    """The FFT of one call, and its tiles. Spectra are [..., filters, sharers, M].
+    """The FFT of one call, and its groups. Spectra are [..., filters, sharers, M].
 
     The points are x[n] + i·x[M + n]. Turning point n by n / 4M of a circle makes an ordinary FFT
     convolve modulo X^2M + 1. A circular call needs the row's own period, so it has M = L, with no
@@ -88,22 +88,22 @@ class Transform:
         angles *= 0 if call.circular else math.pi / self.period
         self.turns = torch.complex(angles.cos(), angles.sin())
         self.own_skips = call.skip is not None and len(call.skip) == channels
-        rows = max(1, TILE_POINTS // (self.size * call.sharers))
-        self.tile_samples = min(self.batch, rows)
-        self.tile_filters = rows // self.tile_samples
+        rows = max(1, GROUP_POINTS // (self.size * call.sharers))
+        self.group_samples = min(self.batch, rows)
+        self.group_filters = rows // self.group_samples
 
-    def channel_groups(self) -> Iterator[tuple[slice, slice]]:
+    def filter_groups(self) -> Iterator[tuple[slice, slice]]:
         """Some filters, and the channels that use them."""
         filters, channels = len(self.call.kernel), self.call.u.shape[1]
-        step = self.tile_filters
+        step = self.group_filters
         return zip(_slices(filters, step), _slices(channels, step * self.call.sharers), strict=True)
 
-    def tiles(self, channels: slice) -> Iterator[Tile]:
-        return ((samples, channels) for samples in _slices(self.batch, self.tile_samples))
+    def row_groups(self, channels: slice) -> Iterator[Group]:
+        return ((samples, channels) for samples in _slices(self.batch, self.group_samples))
 
-    def of_rows(self, rows: Tensor, gate: Tensor | None, tile: Tile) -> Tensor:
-        values = rows[tile].to(self.call.kernel.dtype)  # a product in 16 bits would be rounded
-        values = values if gate is None else values * gate[tile]
+    def of_rows(self, rows: Tensor, gate: Tensor | None, group: Group) -> Tensor:
+        values = rows[group].to(self.call.kernel.dtype)  # a product in 16 bits would be rounded
+        values = values if gate is None else values * gate[group]
         return self._forward(values).unflatten(1, (-1, self.call.sharers))
 
     def of_taps(self, filters: slice, channels: slice) -> Tensor:

@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
     @property
     def owns_whole_rows(self) -> bool:
-        """Whether a window reads no position but those that it answers for."""
+        """Whether a window reads only the positions that it owns."""
         return self.framing != Framing.CIRCULAR and self.windows.per_row == 1
 
 
