@@ -70,4 +70,5 @@ def test_the_first_of_many_steps_gets_a_gradient_and_it_is_not_chaotic():
         layer.to(dtype)(inputs)[1].c.sum().backward()
         gradients.append(inputs.grad)
     assert relative_error(*gradients) < 1e-2
-    assert 1e-2 < gradients[1][:, :100].norm() / gradients[1][:, -100:].norm() < 1e2
+    # The slowest channels admit a 6,000th of each input, and then lose little of it.
+    assert 1e-3 < gradients[1][:, :100].norm() / gradients[1][:, -100:].norm() < 1e2
