@@ -62,9 +62,9 @@ def converged(reports):
 
 
 def test_it_is_off_by_default():
-    p = random_problem(1, 2**16, 32, scale=1.0)
+    p = random_problem(1, 2**13, 128, scale=1.0)
     with parallel_reports() as reports, torch.no_grad():
-        lswm(p.x, p.weight, p.bias), LSWM(32)(p.x)
+        lswm(p.x, p.weight, p.bias), LSWM(128)(p.x)
         assert reports == []
         lswm(p.x, p.weight, p.bias, parallel=None)
     assert converged(reports) == [True]

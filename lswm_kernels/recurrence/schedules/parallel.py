@@ -31,7 +31,7 @@ from lswm_kernels.recurrence.schedules.reports import ParallelReport, publish
 _EPSILONS_32_BITS, _EPSILONS_16_BITS = 64, 2
 _COMPARISONS = 4  # the most over which an element's size is taken
 # A chunk is at least this many times as long as the trial took.
-_MARGIN = 4
+_MARGIN = 2
 # A failed attempt with this many chunks cost so little that longer chunks are worth a try.
 _CHEAP_FAILURE = 16
 
@@ -67,7 +67,7 @@ def _pays(direction: Direction) -> bool:
     _, steps, heads, width = direction.sizes
     # A step takes about the same time on a GPU at any width that leaves room for chunks.
     work = 64**2 if direction.call.state.is_cuda else heads * width**2
-    return _most_chunks(direction) >= 2 and steps >= 4096 and steps * work >= 2**26
+    return _most_chunks(direction) >= 2 and steps >= 4096 and steps * work >= 2**27
 
 
 def _travel(direction: Direction, carry: Tensor) -> Tensor:
@@ -93,8 +93,9 @@ def _trial(direction: Direction, carry: Tensor) -> int | None:
     """The steps that two different carries take to meet, or None if that is too many to wait."""
     twins = Chunks(direction.leading_padding(), number=2, spacing=0)
     steps = direction.sizes.steps - twins.start
-    pair, comparison = torch.stack([carry, 2 * carry + 1], 1), Comparison(direction.dtype)
-    for piece in _pieces(32, max(steps // 16, min(steps // 4, 512)), lambda stop: stop // 3):
+    other = carry + (carry.abs() + 1) / 8
+    pair, comparison = torch.stack([carry, other], 1), Comparison(direction.dtype)
+    for piece in _pieces(32, max(steps // 24, min(steps // 4, 512)), lambda stop: stop // 3):
         pair = direction.run(twins, piece, pair, write=False)
         held = direction.held(twins, piece.stop - 1)[:, :1]
         if (comparison.met(pair[:, :1], pair[:, 1:]) | held).all():
@@ -115,7 +116,7 @@ def _attempt(
     """Returns the number of steps now written, the carry after them, and whether that is all."""
     length = chunks.spacing
     # The runs are compared often where the trial met, and then ever more rarely.
-    horizon = min(length, max(length // 3, 3 * memory))
+    horizon = min(length, max(length // 4, 3 * memory))
     pieces = list(_pieces(memory // 2, horizon, lambda stop: stop // (5 if stop < memory else 2)))
     # Padding hands a carry on unchanged, so a chunk that follows only padding starts from it too.
     known = direction.held(chunks, length - 1).roll(1, 1)
