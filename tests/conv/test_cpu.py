@@ -40,7 +40,7 @@ def test_each_size_of_transform(build, dtype):
 
 @pytest.mark.parametrize("circular", [False, True])
 def test_each_count_of_taps_around_the_direct_form(build, circular):
-    for taps in range(1, 40, 3):
+    for taps in range(1, 53, 3):
         for length in (taps, taps + 9, 2100):
             random_problem(2, 8, length, taps, taps // 4, circular=circular).check(CPU)
 

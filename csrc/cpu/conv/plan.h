@@ -45,7 +45,7 @@ struct Bucket {
 class Plan {
  public:
   // Up to these, a sum of products is quicker than a transform.
-  static constexpr int64_t kDirectTaps = 16, kDirectLength = 32;
+  static constexpr int64_t kDirectTaps = 16, kDirectLength = 48;
   static constexpr int64_t kDirectHop = 1024;  // keeps a direct window's operands in L1
 
   Plan(const ConvCall& call, int64_t smallest_size)
