@@ -29,7 +29,8 @@ def input_gain(init: str, layer: int) -> float:
     """The factor on a cell's input, which must stand out against the h and c added to it."""
     if init != "balanced":
         return 1.0
-    return 6.0 if layer else 3.0  # a layer's output is smaller than typical data
+    # With 3 or more on the upper layers, SGD at a high rate drives them into chaos.
+    return 2.0 if layer else 3.0
 
 
 def bias_offset(init: str, shape: torch.Size, layer: int) -> Tensor | None:
