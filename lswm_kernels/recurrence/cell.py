@@ -60,7 +60,8 @@ class Cell(WithConstants):
         The parameters are read only here, because pruning, offloading and sharding make them ready
         just for this call.
         """
-        weight, bias = self.weight, self.bias
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
         if x.dtype != weight.dtype or x.device != weight.device:
             check_layer_input("x", x, x.shape, weight)
         if self.projection is not None:

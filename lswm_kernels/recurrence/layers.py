@@ -107,7 +107,7 @@ class LSWM(WithConstants):
             for _ in range(directions)
         )
         self._residual = residual and num_layers > 1
-        self._register_constants(like=self.cells[0].bias)
+        self._register_constants(like=next(self.parameters()))
 
     def initial_state(self, batch_size: int) -> LSWMState:
         """The state that None stands for, with fields [layers · directions, B, hidden_size]."""
@@ -139,10 +139,18 @@ class LSWM(WithConstants):
         lengths: Tensor | Sequence[int] | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Any, LSWMState]:
-        """Returns the last layer's outputs, in x's layout, and the final state.
+        """Runs every layer over a batch of sequences.
 
-        State fields are [layers · directions, B, hidden_size], `lengths` is [B] and `resets` is
-        [B, T], whatever `batch_first` is. For x [T, input_size], leave B out of all of them.
+        Args:
+            x: [B, T, input_size], or [T, B, input_size] without `batch_first`, or a
+                `PackedSequence`. For one sequence [T, input_size], leave B out everywhere.
+            state: an `LSWMState` with fields [layers · directions, B, hidden_size], or None.
+            lengths: [B], as in `lswm`. With two directions, each row is reversed within its length.
+            resets: [B, T] whatever `batch_first` is, as in `lswm`.
+
+        Returns:
+            The last layer's outputs, in x's layout and of width directions · hidden_size, and the
+            final state.
         """
         if isinstance(x, PackedSequence):
             if lengths is not None or resets is not None:
@@ -247,10 +255,10 @@ class LSWM(WithConstants):
 
 def _batch_sizes(state: Any, lengths: Any, resets: Any) -> set[int]:
     """The values of B that these arguments were made for."""
-    sizes = set()
-    if state and isinstance(state[0], Tensor) and state[0].dim() == 3:
-        sizes.add(state[0].shape[1])
+    sizes: set[int] = set()
+    if isinstance(state, (tuple, list)):
+        sizes |= {field.shape[1] for field in state if getattr(field, "ndim", 0) == 3}
     for given in (lengths, resets):
-        if given is not None and (shape := torch.as_tensor(given).shape):
-            sizes.add(shape[0])
+        if isinstance(given, (Tensor, list, tuple)) and getattr(given, "ndim", 1):
+            sizes.add(len(given))
     return sizes

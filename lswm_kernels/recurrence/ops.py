@@ -24,7 +24,7 @@ from lswm_kernels.validation import check_tensor
 
 def _sweeps(backend: Backend, parallel: bool | None, like: Tensor) -> Sweeps:
     # Comparing chunks makes the host wait for a GPU, which graph capture forbids.
-    if parallel is False or devices.is_capturing(like.device):
+    if parallel not in (None, True) or devices.is_capturing(like.device):
         return backend
     return TimeParallel(backend, forced=bool(parallel))
 
@@ -88,8 +88,8 @@ def forward_op(
     input_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns y, the final state, and what is kept for the backward."""
-    # A traced program skips `resolve`, and may have moved to another device since it was traced.
     refuse_tangents("lswm")
+    # A traced program skips `lswm`'s checks, and may have moved to another device since then.
     heads, width = (len(weight) if weight.dim() == 4 else 1), weight.shape[-1]
     check_tensor("x", x, (len(state), "T", heads * width), device=weight.device)
     check_tensor("bias", bias, weight.shape[:-1], (weight.dtype, torch.float32), x.device)

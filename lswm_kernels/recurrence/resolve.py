@@ -17,7 +17,7 @@ from lswm_kernels.recurrence import backends, onnx, ops, reference
 from lswm_kernels.recurrence.input_scale import scaled_input
 from lswm_kernels.recurrence.schedules.recompute import segment_count
 from lswm_kernels.recurrence.state import default_state, state_dtype
-from lswm_kernels.validation import check_choice, check_positive
+from lswm_kernels.validation import check_choice, check_positive, check_tensor
 
 _BACKENDS = (None, REFERENCE, *backends.NAMES)
 
@@ -61,7 +61,8 @@ def run(
     state = default_state(x) if state is None else _cast(state, precise)
     bias = _cast(bias, precise)
     if input_scale is not None:
-        input_scale = _cast(input_scale, precise)
+        check_tensor("input_scale", input_scale, (2,), device=x.device)
+        input_scale = _cast(input_scale, precise).contiguous()
         if backend not in backends.SCALE_THEIR_INPUT:
             x, input_scale = scaled_input(x, input_scale, width), None
     if backend == REFERENCE:

@@ -43,7 +43,7 @@ class LSWMState(NamedTuple):
         return LSWMState(*[field.to(*args, **kwargs) for field in self])
 
     def select(self, rows: Tensor | Sequence[int] | slice | int) -> "LSWMState":
-        """The state of some rows of the batch, in the order given.
+        """The state of some rows of a batch, in the order given.
 
         Args:
             rows: indices, which may repeat; or a slice, or [B] booleans. One integer keeps the

@@ -173,7 +173,8 @@ def test_opcheck_with_transposed_input(native, segments):
     kept = torch.ops.lswm_kernels.lswm(x, weight, bias, state, None, *options)[2]
     inputs = (kept, weight, state, state, x if segments else None, bias, None, x)
     torch.library.opcheck(
-        torch.ops.lswm_kernels.lswm_backward, (*inputs, native.name, None, None, True, True)
+        torch.ops.lswm_kernels.lswm_backward,
+        (*inputs, native.name, None, None, True, True, segments > 0),
     )
 
 
@@ -219,8 +220,9 @@ def test_single_steps_equal_the_whole(native, heads):
     assert relative_error(torch.stack(state), torch.stack(final)) < 1e-5
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["triton", "cuda"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.gpu(name)) for name in ("triton", "cuda")]
+)
 class TestOnGpu:
     def test_a_side_stream(self, name):
         problem = random_problem(4, 300, 128, scale=1.0)

@@ -129,6 +129,23 @@ def test_lengths_are_read_once_for_all_layers():
     assert [event.name for event in profile.events()].count("aten::item") == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_on_every_backend(backend, dtype):
+    """The input is so large that its square would overflow fp16."""
+    layer = LSWM(48, heads=2, backend=backend.name, dtype=dtype)
+    x, dy = (300 * torch.randn(2, 5, 48)).to(dtype), (100 * torch.randn(2, 5, 48)).to(dtype)
+
+    def results(layer, like):
+        leaves = [x.to(like).requires_grad_(), *layer.to(like).parameters()]
+        y, _ = layer(leaves[0])
+        return y, *torch.autograd.grad(y, leaves, dy.to(like))
+
+    found = [result.cpu() for result in results(layer, x.to(backend.device))]
+    layer.backend = "reference"
+    exact = results(layer, x.double())
+    assert max(map(relative_error, found, exact)) < max(1e-5, 4 * torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("backend", [None, "reference"])
 def test_gradients_through_the_input_limit(backend):
     layer, x = lively(4, 4, heads=2, backend=backend), (3 * randn(2, 3, 4)).requires_grad_()
@@ -233,6 +250,8 @@ def test_bad_calls(steps):
         layer(x.double(), state)
     with pytest.raises(ValueError, match=r"five fields.*LSTM's \(h, c\).*initial_state"):
         layer(x, state[:2])
+    with pytest.raises(TypeError, match="state must be an LSWMState or None, got Tensor"):
+        layer(x, state.h)
     with pytest.raises(ValueError, match=r"state.h must have shape \[1, 2, 4\]"):
         layer(x, [field[0] for field in state])
 

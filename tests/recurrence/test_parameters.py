@@ -93,6 +93,14 @@ def test_a_checkpoint_turns_off_the_features_that_it_lacks(options, assign):
     assert all(map(torch.equal, layer.buffers(), LSWM(3, 4, 2, bidirectional=True).buffers()))
 
 
+@pytest.mark.parametrize("init", ["balanced", "published"])
+def test_a_buffer_that_was_left_on_the_meta_device_is_an_error(init):
+    layer = LSWM(4, init=init, device="meta")
+    layer.cells[0].weight, layer.cells[0].bias = LSWM(4).parameters()
+    with pytest.raises((RuntimeError, ValueError), match="meta"):
+        layer(torch.randn(2, 3, 4))
+
+
 def test_a_layer_refuses_a_checkpoint_with_features_that_it_lacks():
     with pytest.raises(RuntimeError, match=r"Unexpected key.*residual.*offset"):
         LSWM(4, 4, 2, **PLAIN).load_state_dict(LSWM(4, 4, 2).state_dict())
