@@ -54,6 +54,13 @@ def exporting_to_onnx() -> bool:
     return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
 
 
+def stack(tensors: Any, dim: int) -> Tensor:
+    """`torch.stack`, which in torch 2.11 mislabels DTensors that are sharded along `dim`."""
+    if hasattr(tensors[0], "device_mesh"):
+        return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+    return torch.stack(tensors, dim)
+
+
 def scan(step: Callable[..., Any], carry: Any, sequences: Any) -> Any:
     """A loop over the first axis of `sequences` that an exporter keeps as a loop."""
     from torch._higher_order_ops import scan

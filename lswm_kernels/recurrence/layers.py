@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from lswm_kernels._torch_compat import stack
 from lswm_kernels.recurrence.call import control_of
 from lswm_kernels.recurrence.cell import Cell, holds_cell
 from lswm_kernels.recurrence.constants import WithConstants, constant
@@ -244,7 +245,7 @@ class LSWM(WithConstants):
                 # Autograd gets a copy, because DDP overwrites buffers at each call.
                 y = torch.addcmul(y, x, residual.to(y.dtype, copy=True))
             x = y
-        return x, torch.stack(finals) if len(finals) > 1 else finals[0][None]
+        return x, stack(finals, 0) if len(finals) > 1 else finals[0][None]
 
     def _constants(self) -> dict[str, Tensor | None]:
         return {"residual": constant(1) if self._residual else None}

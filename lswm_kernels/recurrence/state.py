@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lswm_kernels._torch_compat import register_named_tuple
+from lswm_kernels._torch_compat import register_named_tuple, stack
 from lswm_kernels.recurrence.reference import DEFAULT_STATE
 from lswm_kernels.validation import check_tensor
 
@@ -94,7 +94,7 @@ def stacked(state: Sequence[Tensor], shape: tuple[int, ...], x: Tensor) -> Tenso
     dtypes, device = (state_dtype(x.dtype), x.dtype), x.device
     for name, field in zip(_FIELD_NAMES, state):  # noqa: B905 - `strict` slows every call
         check_tensor(name, field, shape, dtypes, device)
-    return torch.stack(state, -2)
+    return stack(state, -2)
 
 
 def unstacked(state: Tensor) -> LSWMState:

@@ -93,13 +93,15 @@ def recurrences(mesh):
         for key, parameter in module.named_parameters(recurse=False):
             setattr(module, key, torch.nn.Parameter(distribute_tensor(parameter, mesh, [Shard(0)])))
 
-    layer = LSWM(12, 12, 2, heads=4, dtype=torch.float64)
-    split = distribute_module(copy.deepcopy(layer), mesh, by_heads)
-    x = distribute_tensor(p.x, mesh, [Shard(2)])
-    with CommDebugMode() as communication:
-        y, _ = split(x, split(x)[1])
-        y.backward(x)
-    assert not communication.get_total_counts()
-    layer(p.x, layer(p.x)[1])[0].backward(p.x)
-    for ours, expected in zip(split.parameters(), layer.parameters(), strict=True):
-        assert relative_error(ours.grad.full_tensor(), expected.grad) < 1e-11
+    for features, partition in ((Shard(2), by_heads), (Shard(0), None)):
+        layer = LSWM(12, 12, 2, heads=4, dtype=torch.float64)
+        split = distribute_module(copy.deepcopy(layer), mesh, partition)
+        x = distribute_tensor(p.x, mesh, [features])
+        _, state = split(x)
+        with CommDebugMode() as communication:
+            y, _ = split(x, state)
+            y.backward(x)
+        assert not communication.get_total_counts()
+        layer(p.x, layer(p.x)[1])[0].backward(p.x)
+        for ours, expected in zip(split.parameters(), layer.parameters(), strict=True):
+            assert relative_error(ours.grad.full_tensor(), expected.grad) < 1e-11
