@@ -14,7 +14,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 TRITON = "lswm_kernels/recurrence/backends/triton/kernels"
-PARALLEL = "lswm_kernels/recurrence/parallel"
+SCHEDULES = "lswm_kernels/recurrence/schedules"
+CUDA = "csrc/cuda/recurrence"
+CUDA_TESTS = "tests/recurrence/cuda_backend/test_kernels.py"
 COMMON_SUITE = "tests/recurrence/test_backends.py"
 
 
@@ -56,55 +58,72 @@ FAULTS = {
         "cell.State(h, c, q, k, v)",
         "cell.State(h, c.to(x.dtype.element_ty).to(tl.float32), q, k, v)",
         COMMON_SUITE,
-        "triton",
+        "triton and 16_bits",
     ),
     "triton: 32-bit offset": Fault(
         f"{TRITON}/backward.py",
-        "dy + tile.rows * dy_row * ALIGNMENT",
-        "dy + (tile.rows * dy_row * ALIGNMENT).to(tl.int32)",
+        "at = dy + (tile.rows * row_stride + t * step_stride) * ALIGNMENT",
+        "at = dy + ((tile.rows * row_stride + t * step_stride) * ALIGNMENT).to(tl.int32)",
         COMMON_SUITE,
-        "triton and (offsets or layouts)",
+        "triton and offsets",
     ),
     "triton: lost barrier between programs": Fault(
         f"{TRITON}/products.py",
         "barrier.meet(counters, team, TILING.parts,",
         "barrier.meet(counters, team, 1,",
         "tests/recurrence/triton_backend/test_kernels.py",
+        "split",
     ),
     "triton: lost barrier within a program": Fault(
         f"{TRITON}/barrier.py",
         "before its release.\n    tl.debug_barrier()",
         "before its release.",
-        "tests/recurrence/triton_backend",
-        "barrier",
+        "tests/recurrence/triton_backend/test_barrier.py",
     ),
     "cuda: lost barrier": Fault(
-        "csrc/cuda/recurrence/exchange.cuh",
+        f"{CUDA}/cluster/exchange.cuh",
         "    __syncthreads();\n  }\n\n  LSWM_DEVICE Vector<u32, 4> columns",
         "  }\n\n  LSWM_DEVICE Vector<u32, 4> columns",
         COMMON_SUITE,
         "cuda",
     ),
     "cuda: reads a copy before it lands": Fault(
-        "csrc/cuda/recurrence/backward.cu",
-        "await_copies<kLookahead - 1>();",
-        "await_copies<kLookahead>();",
+        f"{CUDA}/backward.cu",
+        "    await_copies<kLookahead - 1>();",
+        "    await_copies<kLookahead>();",
         COMMON_SUITE,
         "cuda",
     ),
     "cuda: gradient crosses a reset": Fault(
-        "csrc/cuda/recurrence/backward.cu",
-        "select(reset, {}, d[j])",
-        "d[j]",
-        COMMON_SUITE,
-        "cuda and (resets or lengths)",
+        f"{CUDA}/backward.cu", "select(reset, {}, next)", "next", COMMON_SUITE, "cuda and resets"
     ),
     "cuda: 32-bit offset": Fault(
-        "csrc/cuda/recurrence/streams.cuh",
-        "place.row * sequence.strides.row",
-        "int(place.row * sequence.strides.row)",
+        f"{CUDA}/record.cuh",
+        "row * strides.row",
+        "int(row * strides.row)",
         COMMON_SUITE,
-        "cuda and (offsets or layouts)",
+        "cuda and offsets",
+    ),
+    "cuda: the weights' gradients ignore a reset": Fault(
+        f"{CUDA}/gradients.cu", "controls_[i] == kReset", "false", COMMON_SUITE, "cuda and resets"
+    ),
+    "cuda: a grid's barrier waits for one block too few": Fault(
+        f"{CUDA}/grid/barrier.cuh", "* kTeamBlocks)", "* kTeamBlocks - 1)", CUDA_TESTS, "grid8"
+    ),
+    "ptx: a pair's halves are swapped": Fault(
+        "csrc/cuda/ptx.cuh", "bf16x2.f32 %0, %1, %2", "bf16x2.f32 %0, %2, %1", COMMON_SUITE, "cuda"
+    ),
+    "ptx: ldmatrix does not transpose": Fault(
+        "csrc/cuda/ptx.cuh", 'LSWM_LOAD(".trans")', 'LSWM_LOAD("")', COMMON_SUITE, "cuda"
+    ),
+    "ptx: an unwanted copy reads anyway": Fault(
+        "csrc/cuda/ptx.cuh", "wanted ? kBytes : 0", "kBytes", COMMON_SUITE, "cuda"
+    ),
+    "ptx: a cluster waits for the wrong round": Fault(
+        "csrc/cuda/ptx.cuh", '"r"(round % 2)', '"r"(0)', CUDA_TESTS, "cluster4"
+    ),
+    "ptx: a grid releases only to its own block": Fault(
+        "csrc/cuda/ptx.cuh", "red.release.gpu", "red.release.cta", CUDA_TESTS, "grid8"
     ),
     "conv: missing conjugate": Fault(
         "csrc/cuda/conv/backward.cu",
@@ -123,8 +142,7 @@ FAULTS = {
         "csrc/cuda/conv/fft.cuh",
         "void release() const { synchronize<kThreads>(); }",
         "void release() const {}",
-        "tests/conv",
-        "cuda and emulated",
+        "tests/conv/cuda_backend/test_transforms.py",
     ),
     "conv: 32-bit offset": Fault(
         "csrc/cuda/conv/window.cuh",
@@ -133,24 +151,24 @@ FAULTS = {
         "tests/conv/test_backends.py",
         "cuda and offsets",
     ),
-    "parallel: a quiet channel is held to the field's size": Fault(
-        f"{PARALLEL}/boundaries.py",
-        ".minimum(size.mean(1, keepdim=True))",
-        "",
+    "parallel: a small value is held to its field's size": Fault(
+        f"{SCHEDULES}/parallel.py",
+        "self._tolerance * size +",
+        "self._tolerance * size.amax(-1, True) +",
         "tests/recurrence/test_parallel.py",
         "not emulated",
     ),
-    "parallel: 16-bit matches go unconfirmed": Fault(
-        f"{PARALLEL}/directions.py",
-        "return self.source.itemsize == 2",
-        "return False",
+    "parallel: backward pieces start from the wrong state": Fault(
+        f"{SCHEDULES}/chunks.py",
+        "range(piece.stop, piece.stop + 1)",
+        "range(piece.stop - 1, piece.stop)",
         "tests/recurrence/test_parallel.py",
-        "latch",
+        "not emulated",
     ),
-    "parallel: backward chunks start from the wrong state": Fault(
-        f"{PARALLEL}/directions.py",
-        "previous[0] - 1 : previous[-1] :",
-        "previous[0] : previous[-1] + 1 :",
+    "parallel: a row that ends in a second run keeps a wrong state": Fault(
+        f"{SCHEDULES}/parallel.py",
+        "(held & ~held_at_start)",
+        "(held & held_at_start)",
         "tests/recurrence/test_parallel.py",
         "not emulated",
     ),
@@ -164,7 +182,7 @@ def test_the_fault_is_caught(fault, tmp_path):
     copy = tmp_path / "project"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "results"))
     (ROOT / ".harness_cache").mkdir(exist_ok=True)
-    (copy / ".harness_cache").symlink_to(ROOT / ".emulator_cache")
+    (copy / ".harness_cache").symlink_to(ROOT / ".harness_cache")
     source = copy / fault.path
     source.write_text(source.read_text().replace(fault.right, fault.wrong))
     if fault.path.startswith("csrc/cpu"):
@@ -185,5 +203,5 @@ def test_the_fault_is_caught(fault, tmp_path):
     ]
     output = subprocess.run(tests, cwd=copy, capture_output=True, text=True).stdout
     caught = re.search(r"^FAILED .*", output, re.MULTILINE)
-    assert caught and not re.search("ninja|CompilationError", output), output[-3000:]
+    assert caught and not re.search("CompilationError|nvrtcCompile", output), output[-3000:]
     print(f"\n{caught[0][:200]}")

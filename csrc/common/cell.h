@@ -31,9 +31,9 @@ struct Operands {
   V u, q, k, v;
 };
 
-// The loss's gradient by the results of the first matrix phase.
+// A delta is the loss's gradient by one matrix's result. These are the first phase's.
 template <class V>
-struct Errors {
+struct Deltas {
   V f, i, q, k, v;
 };
 
@@ -86,7 +86,7 @@ LSWM_CELL V hidden_backward(State<V>& d, V ao, V c, V q) {
 }
 
 // Through c. Leaves in d.c the share that passes the forget gate.
-LSWM_CELL Errors<V> cell_backward(State<V>& d, V c_before, V af, V ai, V k, V v) {
+LSWM_CELL Deltas<V> cell_backward(State<V>& d, V c_before, V af, V ai, V k, V v) {
   const Activation<V> f = gate(af), i = gate(ai);
   const V dc = d.c, admitted = dc * i.value;
   d.c = dc * f.value;

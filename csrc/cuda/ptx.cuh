@@ -25,6 +25,20 @@ LSWM_DEVICE T load_shared(const T* from) {
   return *from;
 }
 
+// One access of 16 bytes. Split into its used parts, a strided load would have bank conflicts.
+template <class T>
+LSWM_DEVICE T load_shared_whole(const T* from) {
+  static_assert(sizeof(T) == 16);
+  u32 words[4];
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(u32(__cvta_generic_to_shared(from)))
+               : "memory");
+  T value;
+  memcpy(&value, words, 16);
+  return value;
+}
+
 template <class T>
 LSWM_DEVICE void store_shared(T* to, T value) {
   *to = value;
@@ -50,7 +64,8 @@ LSWM_DEVICE void store_global_if(bool wanted, T* to, T value) {
   memcpy(words, &value, sizeof(T));
 #define LSWM_STORE(instruction, ...)                                                             \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction "; }" ::"r"(u32{wanted}), \
-               "l"(address), __VA_ARGS__)
+               "l"(address), __VA_ARGS__                                                         \
+               : "memory")
   if constexpr (sizeof(T) == 2) {
     LSWM_STORE("st.global.b16 [%1], %2", "h"(words[0]));
   } else if constexpr (sizeof(T) == 4) {
@@ -119,6 +134,29 @@ LSWM_DEVICE float reciprocal(float value) {
   return result;
 }
 
+// The same.
+LSWM_DEVICE float square_root(float value) {
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// Four floats, each as the nearest TF32 value and the rest. Volatile, because splitting weights
+// ahead of a loop would double the registers that they take. From 3.402e38 up, the rest is not
+// finite.
+struct Tf32Parts {
+  Vector<u32, 4> high, low;
+
+  LSWM_DEVICE explicit Tf32Parts(Vector<u32, 4> whole) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("add.u32 %0, %2, 0x1000; and.b32 %0, %0, 0xffffe000; sub.f32 %1, %2, %0;"
+                   : "=&r"(high.at[i]), "=r"(low.at[i])
+                   : "r"(whole.at[i]));
+    }
+  }
+};
+
 // Whole warps. Below, a lane is (g, c) = (lane / 4, lane % 4).
 
 LSWM_DEVICE u32 warp_max(u32 value) {
@@ -150,20 +188,58 @@ LSWM_DEVICE Vector<u32, 4> load_matrices(const void* row) {
 //   a     (g, 2c..), (g + 8, 2c..), (g, 2c + 8..), (g + 8, 2c + 8..), two columns a word
 //   b     (2c.., g), (2c + 8.., g), two rows a word
 //   sum   (g, 2c), (g, 2c + 1), (g + 8, 2c), (g + 8, 2c + 1)
+// With T = float, a word is one value, truncated to TF32, and the product is half as deep.
 template <class T>
 LSWM_DEVICE void mma(float (&sum)[4], Vector<u32, 4> a, u32 b0, u32 b1) {
-#define LSWM_MMA(type)                                                           \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+#define LSWM_MMA(depth, type)                                                    \
+  asm volatile("mma.sync.aligned.m16n8" depth ".row.col.f32." type "." type      \
                ".f32 "                                                           \
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
   if constexpr (kSame<T, bf16>) {
-    LSWM_MMA("bf16");
+    LSWM_MMA("k16", "bf16");
+  } else if constexpr (kSame<T, f16>) {
+    LSWM_MMA("k16", "f16");
   } else {
-    LSWM_MMA("f16");
+    LSWM_MMA("k8", "tf32");
   }
 #undef LSWM_MMA
+}
+
+// Cooperative grids.
+
+// For what other blocks write during the kernel. L1 would gain nothing, since it is read once.
+LSWM_DEVICE Vector<u32, 4> load_from_l2(const Vector<u32, 4>* from) {
+  Vector<u32, 4> words;
+  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(__cvta_generic_to_global(from))
+               : "memory");
+  return words;
+}
+
+LSWM_DEVICE void add_one_and_release_if(bool wanted, u32* counter) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p red.release.gpu.global.add.u32 [%1], 1; }" ::"r"(
+          u32{wanted}),
+      "l"(__cvta_generic_to_global(counter))
+      : "memory");
+}
+
+// Waits until the counter has reached `count`, modulo 2³², and acquires what was released on it.
+//
+// A poll is a round trip to L2. So a count that never comes traps within about half a minute, and
+// the next call that waits for the GPU raises an error.
+LSWM_DEVICE void await_count(const u32* counter, u32 count) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 left, ahead; mov.b32 left, %2;"
+      "again: ld.acquire.gpu.global.u32 ahead, [%0];"
+      "sub.s32 ahead, ahead, %1; setp.ge.s32 p, ahead, 0; @p bra ended;"
+      "sub.u32 left, left, 1; setp.ne.u32 p, left, 0; @p bra again; trap; ended: }" ::"l"(
+          __cvta_generic_to_global(counter)),
+      "r"(count), "n"(LSWM_MOST_POLLS)
+      : "memory");
 }
 
 // Clusters, from sm_90.

@@ -10,7 +10,9 @@ import pytest
 
 from lswm_kernels.runtime.cuda import compiler
 
-Instruction = namedtuple("Instruction", ["address", "opcode", "text"])  # an opcode is like LDS.128
+# An opcode is like LDS.128. The control bits hold the stall count and the scoreboards.
+Instruction = namedtuple("Instruction", ["address", "opcode", "text", "control"])
+_LINES = r"/\*([0-9a-f]{4,})\*/\s+((?:@\S+\s+)?([\w.]+).*?)\s*;.*\s+/\* (\w+)"
 
 
 class Compiled:
@@ -26,10 +28,10 @@ class Compiled:
 
     @functools.cached_property
     def instructions(self):
-        found = re.findall(
-            r"/\*([0-9a-f]{4,})\*/\s+((?:@\S+\s+)?([\w.]+).*?)\s*;", self._dump("-sass")
-        )
-        return [Instruction(int(address, 16), opcode, text) for address, text, opcode in found]
+        found = re.findall(_LINES, self._dump("-sass"))
+        return [
+            Instruction(int(at, 16), op, text, int(bits, 16) >> 41) for at, text, op, bits in found
+        ]
 
     def loops(self):
         """For each backward branch, the instructions from its target to it."""
@@ -45,7 +47,7 @@ class Compiled:
             file.write(self.image)
             beside_nvdisasm = {"PATH": tool.removesuffix("cuobjdump")}
             return subprocess.check_output(
-                [tool, option, file.name], text=True, env=beside_nvdisasm
+                [tool, option, file.name], text=True, stderr=subprocess.DEVNULL, env=beside_nvdisasm
             )
 
 

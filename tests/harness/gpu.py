@@ -16,7 +16,7 @@ from lswm_kernels.runtime.cuda import compiler, driver
 from lswm_kernels.runtime.cuda.kernel import Parameters
 from tests.harness.executor.launch import Program
 from tests.harness.executor.parser import ExecutionError
-from tests.harness.targets import H100
+from tests.harness.targets import H100, resident_clusters
 
 triton = pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -43,7 +43,7 @@ class Gpu:
 
     def launch_cuda(self, kernel, device, blocks, arguments):
         parameters = [bytes(value) for value in Parameters(arguments).values]
-        shape = blocks, kernel.threads, kernel.shared_memory, kernel.cluster
+        shape = blocks, kernel.threads, kernel.shared_memory, kernel.cluster, kernel.cooperative
         program = _program(self.edit(_cuda_ptx(kernel, self.arch)), kernel.name)
         self._run(kernel, program, parameters, arguments, *shape)
 
@@ -75,7 +75,7 @@ class Gpu:
         if not (
             0 < blocks <= (self.limits.multiprocessors if cooperative else 2**31 - 1)
             and blocks % cluster == 0
-            and cluster <= (8 if self.arch >= 90 else 1)
+            and cluster <= (16 if self.arch >= 90 else 1)
             and threads in range(32, program.most_threads + 1, 32)
             and (shared <= self.limits.shared_memory or isinstance(self.limits.arch, str))
         ):
@@ -98,8 +98,11 @@ def emulate(limits=H100, seed=0, *, count_bank_conflicts=False, edit=str):
     gpu = Gpu(limits, seed, count_bank_conflicts, edit)
     with (
         mock.patch.object(driver, "missing_software", lambda: None),
+        mock.patch.object(driver, "resident_clusters", lambda *_: resident_clusters(limits)),
         mock.patch.object(driver, "launch", gpu.launch_cuda),
-        triton_compiler.intercept(limits, gpu.arch, gpu.launch_triton),
+        triton_compiler.intercept(
+            limits, gpu.arch, gpu.launch_triton, ptx_options="-O0"
+        ),  # only the PTX runs
     ):
         yield gpu
 

@@ -12,3 +12,8 @@ RTX_5090 = GpuLimits(120, 170, 99 * KIB, 96 * MIB)
 MI300X = GpuLimits("gfx942", 304, 64 * KIB, 4 * MIB)
 
 NVIDIA = (A100, RTX_4090, H100, B200, RTX_5090)
+
+
+def resident_clusters(limits):
+    """Of 12 or 16 blocks: one in each group of 18 multiprocessors."""
+    return limits.multiprocessors // 18

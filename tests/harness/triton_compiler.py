@@ -43,12 +43,12 @@ class _Driver:
 
 
 @contextlib.contextmanager
-def intercept(limits, arch, launch):
+def intercept(limits, arch, launch, **options):
     """Plans for `limits`, compiles for `arch`, and calls `launch(kernel, programs, arguments)`."""
     run = JITFunction.run
 
     def compile_only(function, *args, grid, warmup, **keywords):
-        kernel = run(function, *args, grid=grid, warmup=True, **keywords)
+        kernel = run(function, *args, grid=grid, warmup=True, **keywords | options)
         given = dict(zip(function.arg_names, args, strict=False)) | keywords
         passed = [name for name, kind in kernel.src.signature.items() if kind != "constexpr"]
         launch(kernel, *grid, [given[name] for name in passed])

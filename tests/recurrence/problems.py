@@ -100,7 +100,7 @@ def assert_within(results, exact, limits):
         for name, error in errors(results, exact).items()
         if not error <= limits[name]
     }
-    assert not beyond
+    assert not beyond, beyond
 
 
 def assert_same_bits(results, expected):

@@ -19,7 +19,7 @@ from tests.recurrence.problems import (
     random_problem,
 )
 
-# Most tests share one width, since each width is one more build for the CUDA emulator.
+# Most tests share one width, since Triton compiles anew for each width.
 WIDTH = 24
 each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
 
@@ -165,9 +165,28 @@ def test_gradients_of_any_scale(backend, scale):
     problem.but(dy=problem.dy * scale, dstate=None).check(backend)
 
 
+@pytest.mark.parametrize("reach", [1.0, 1e-5], ids=["saturating", "faint"])
+def test_c_beyond_the_range_of_float16(backend, reach):
+    """A long memory's c reaches millions. Through faint weights of Wo, its size still matters."""
+    narrow = random_problem(3, 6, WIDTH, dtype=torch.float16).but(dstate=None)
+    narrow.state[1][:, 0] = torch.tensor([1e6, -3e6, 2e5])
+    narrow.weight[5, :, 0] *= reach
+    narrow.bias[0, 0] = 3e4
+
+    def under_autocast(x, *arguments, **options):
+        with torch.autocast(x.device.type, torch.float16):
+            return lswm(x, *arguments, **options)
+
+    results, exact = narrow.to(torch.float32).solve(backend, under_autocast), narrow.exact()
+    assert results["c"].abs().max() > 2e6
+    assert_within(results, exact, dict.fromkeys(exact, 4 * torch.finfo(torch.float16).eps))
+
+
 def test_large_inputs(backend):
+    """Of one sign. Where large terms cancel, even the fp32 reference can be off by 1e-3."""
     problem = random_problem(2, 3, WIDTH, scale=1.0)
-    problem.but(x=problem.x * 300).check(backend)
+    problem = problem.but(x=problem.x.abs() * 300, weight=problem.weight.abs())
+    problem.but(state=tuple(field.abs() for field in problem.state)).check(backend)
 
 
 def misaligned(tensor):

@@ -46,6 +46,15 @@ def launches(kernel=KERNEL, blocks=3, arguments=(1,), on=(0,), stream=FIRST_STRE
     return seen
 
 
+def resident_clusters(failing):
+    driver.resident_clusters.cache_clear()
+    driver._function.cache_clear()
+    seen = Driver(failing=failing)
+    with mock.patch.object(devices, "gpu_limits", lambda device: H100):
+        count = cuda.resident_clusters(example("reverse", cluster=16), torch.device("cuda", 0))
+    return count, seen.contexts
+
+
 def unavailable(driver_version):
     driver.missing_software.cache_clear()
     Driver(version=driver_version)
@@ -71,7 +80,7 @@ def test_arguments_arrive_in_their_c_form(launch):
     assert b"".join(seen.launches[0].parameters) == expected
 
 
-@pytest.mark.parametrize("cluster", [1, 4])
+@pytest.mark.parametrize("cluster", [1, 4, 16])
 def test_shape_shared_memory_and_cluster(launch, cluster):
     seen = launch(example("reverse", 256, 200_000, cluster), blocks=2**20)
     assert seen.error is None  # the stand-in refuses over 48 KiB unless it was asked for
@@ -79,6 +88,16 @@ def test_shape_shared_memory_and_cluster(launch, cluster):
     assert (call.grid, call.block, call.shared) == ([2**20, 1, 1], [256, 1, 1], 200_000)
     assert (call.cluster, call.cooperative) == ([cluster, 1, 1], False)
     assert (function["magic"], function["name"]) == (b"\x7fELF", "reverse")
+
+
+def test_a_cooperative_launch(launch):
+    (call,) = launch(replace(KERNEL, cooperative=True)).launches
+    assert (call.cooperative, call.cluster) == (True, [1, 1, 1])
+
+
+@pytest.mark.parametrize(("failing", "count"), [("", 7), ("cuOccupancyMaxActiveClusters", 0)])
+def test_the_driver_says_how_many_large_clusters_fit(process, failing, count):
+    assert process.submit(resident_clusters, failing).result() == (count, [0])
 
 
 @pytest.mark.parametrize("context", [0, FIRST_CONTEXT])

@@ -157,7 +157,7 @@ class alignas(kCacheLine) BackwardBlock {
         State<V> d = carried_.get(r, j);
         d.c += products_[kWo](r, j);
         const V c_before = control == kReset ? default_state<V>().c : field(before + j, kC, access);
-        const Errors<V> e = cell_backward(d, c_before, now(kAf), now(kAi), now(kK), now(kV));
+        const Deltas<V> e = cell_backward(d, c_before, now(kAf), now(kAi), now(kK), now(kV));
         gradients_[kWf](n, j) = e.f, gradients_[kWi](n, j) = e.i;
         gradients_[kWq](n, j) = e.q, gradients_[kWk](n, j) = e.k, gradients_[kWv](n, j) = e.v;
         carried_.c()(r, j) = d.c;

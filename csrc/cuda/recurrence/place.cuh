@@ -1,11 +1,10 @@
 // Which row and features a thread carries through time.
 //
-// A team, which is a block or a cluster of them, runs up to four rows of one head. Lane (g, c) has
-// row c, and feature g of each of its warp's octets. A team with two octets a warp and at most two
-// rows enters each row twice instead, so that two lanes share the work of one.
+// A job is all steps of a few rows of one head, and a team is the threads that run it. The rows of
+// a job sit in the team's seats.
 #pragma once
 
-#include "cuda/recurrence/tiles.cuh"
+#include "cuda/recurrence/settings.cuh"
 
 // Unrolled, so that arrays by feature stay in registers.
 #define LSWM_EACH_FEATURE(j) _Pragma("unroll") for (int j = 0; j < kFeatures; ++j)
@@ -13,33 +12,36 @@
 namespace lswm {
 
 constexpr int kFeatures = FEATURES;  // per thread, adjacent
-constexpr int kCopies = kOctets / kFeatures;
-constexpr int kRows = 4 / kCopies;
-static_assert(THREADS * CLUSTER == kThreadsPerHead);
+constexpr int kSeats = SEATS;
+constexpr bool kBackward = BACKWARD;
+
+// In the forward, Wf and Wi share their operand.
+template <Phase kPhase>
+constexpr int kOperandsIn = kPhase == kCellPhase ? 3 + kBackward : 2;
+
+// A thread's entries of a phase's operands, and of the six matrices' results.
+template <Phase kPhase>
+using Sent = float[kFeatures][kOperandsIn<kPhase>];
+using Products = float[kFeatures][kMatrices];
 
 struct Sizes {
-  i64 rows, steps, heads, width, rows_per_team;
+  i64 rows, steps, heads, width, rows_per_job, jobs;
 };
 
 struct Place {
-  u32 thread;   // in the team
-  int octet;    // of its first feature
+  int seat;
   int feature;  // its first, in the head
-  int seat;     // its row, in the team
   i64 row, head;
   bool has_row;
   // How many of its features the tensors have. It computes the others too, on zeros.
   int real_features;
 
-  LSWM_DEVICE explicit Place(const Sizes& sizes) {
-    const u32 team = blockIdx.x / CLUSTER, heads = sizes.heads;
-    thread = blockIdx.x % CLUSTER * THREADS + threadIdx.x;
-    octet = threadIdx.x % kCopies;
-    feature = feature_of(thread / 32, octet, threadIdx.x % 32 / 4);
-    seat = threadIdx.x % 4 / kCopies;
-    head = team % heads;
-    row = team / heads * sizes.rows_per_team + seat;
-    has_row = seat < sizes.rows_per_team && row < sizes.rows;
+  LSWM_DEVICE Place(const Sizes& sizes, u32 job, int seat, int feature)
+      : seat(seat), feature(feature) {
+    const u32 heads = sizes.heads;
+    head = job % heads;
+    row = job / heads * sizes.rows_per_job + seat;
+    has_row = seat < sizes.rows_per_job && row < sizes.rows;
     real_features = has_row ? max(0, min(int(sizes.width) - feature, kFeatures)) : 0;
   }
 
@@ -72,10 +74,5 @@ class StateAccess {
   const Place& place_;
   i64 field_, first_;
 };
-
-LSWM_DEVICE State<float> select(bool first, const State<float>& a, const State<float>& b) {
-  return {first ? a.h : b.h, first ? a.c : b.c, first ? a.q : b.q, first ? a.k : b.k,
-          first ? a.v : b.v};
-}
 
 }  // namespace lswm

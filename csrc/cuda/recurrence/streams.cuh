@@ -2,24 +2,12 @@
 #pragma once
 
 #include "cuda/recurrence/place.cuh"
+#include "cuda/recurrence/record.cuh"
 
 namespace lswm {
 
-constexpr bool kBackward = BACKWARD;
 constexpr bool kControlled = CONTROLLED;
 constexpr int kLookahead = LOOKAHEAD;  // steps; a trip to DRAM outlasts one
-
-// In bytes. The time loop then adds a kernel parameter as it is, which takes no register.
-struct Strides {
-  i64 row, step, head;
-};
-
-// [rows, steps, heads, features], or null.
-template <class T>
-struct Sequence {
-  T* data;
-  Strides strides;
-};
 
 template <class T>
 class Cursor {
@@ -29,8 +17,7 @@ class Cursor {
                      int offset)
       : stride_(sequence.strides.step), exists_(sequence.data != nullptr) {
     const i64 before_first = kBackward ? sizes.steps : -1;
-    address_ = reinterpret_cast<u64>(sequence.data) + place.row * sequence.strides.row +
-               before_first * stride_ + place.head * sequence.strides.head + offset * sizeof(T);
+    address_ = reinterpret_cast<u64>(sequence.at(place.row, before_first, place.head) + offset);
   }
 
   LSWM_DEVICE bool exists() const { return exists_; }
@@ -95,7 +82,8 @@ class Inputs : public Prefetcher<Element, InputWord, (kFeatures + kPerWord - 1) 
  public:
   LSWM_DEVICE Inputs(Ring& ring, const Sequence<const Element>& tensor, const Sizes& sizes,
                      const Place& place)
-      : Prefetcher(ring, {tensor, sizes, place, place.feature & -kPerWord}, place.real_features),
+      : Prefetcher(ring, {tensor, sizes, place, place.feature & -kPerWord},
+                   (place.real_features + kPerWord - 1) / kPerWord),
         place_(place) {}
 
   LSWM_DEVICE void read(u32 slot, float (&values)[kFeatures]) const {
@@ -129,24 +117,6 @@ class Outputs {
   const Place& place_;
 };
 
-// What the forward saves of one feature at one step, in the order of `Saved`.
-struct Record {
-  static constexpr int kPerChunk = 16 / sizeof(Element), kChunks = kSavedFields / kPerChunk;
-  using Chunk = Packed<Element, kPerChunk>;
-  Chunk chunks[kChunks];
-
-  LSWM_DEVICE static Record from(const float (&fields)[kSavedFields]) {
-    Record record;
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) record.chunks[i] = Chunk::from(fields + i * kPerChunk);
-    return record;
-  }
-
-  LSWM_DEVICE float operator[](Saved field) const {
-    return chunks[field / kPerChunk][field % kPerChunk];
-  }
-};
-
 // One slot beyond the ring holds the state before the first step, as if a step had saved it.
 class Records
     : public Prefetcher<Element, Record::Chunk, kFeatures * Record::kChunks, kLookahead + 1> {
@@ -159,7 +129,7 @@ class Records
                    place.real_features * Record::kChunks) {}
 
   LSWM_DEVICE void set_first_state(int j, const State<float>& s) {
-    const Record record = Record::from({s.c, s.q, s.k, s.v});
+    const Record record = Record::from(s);
 #pragma unroll
     for (int i = 0; i < Record::kChunks; ++i) {
       store_shared(unit(kFirstState, j * Record::kChunks + i), record.chunks[i]);
@@ -170,7 +140,7 @@ class Records
     Record record;
 #pragma unroll
     for (int i = 0; i < Record::kChunks; ++i) {
-      record.chunks[i] = load_shared(unit(slot, j * Record::kChunks + i));
+      record.chunks[i] = load_shared_whole(unit(slot, j * Record::kChunks + i));
     }
     return record;
   }

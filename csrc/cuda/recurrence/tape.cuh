@@ -1,56 +1,47 @@
-// What the backward sweep records for the weights' gradients. See backends/tape.py.
+// What the backward sweep records for the parameters' gradients. See backends/tape.py.
+//
+// A delta is the loss's gradient by one matrix's result. A matrix's gradient is the sum, over all
+// steps, of its delta's outer product with its operand.
 #pragma once
 
 #include "cuda/recurrence/streams.cuh"
 
 namespace lswm {
 
-enum TapeOperand { kInput, kForQ, kForK, kForV, kCell, kTapeOperands };
+// Where gradients.cu sums the products, it rebuilds the operands. The tape then has only deltas,
+// and a step's six planes are adjacent, which saves the time loop their addresses.
+constexpr bool kTapesOperands = TAPES_OPERANDS;
+enum TapeOperand { kInput = kMatrices, kForQ, kForK, kForV, kCell };
 
-// Planes of one shape, whose width is a multiple of 8. Without a tape, all is zero.
-struct TapePlanes {
-  Element* errors[kMatrices];
-  Element* operands[kTapeOperands];
-  Strides strides;
-};
-
+// Writes planes of one shape, whose width is a multiple of 8: six of deltas, then five of operands.
 class Tape {
  public:
-  LSWM_DEVICE Tape(const TapePlanes& planes, const Sizes& sizes, const Place& place)
-      : planes_(planes),
-        cursor_({nullptr, planes.strides}, sizes, place, place.feature),
-        real_(place.has_row && place.feature * sizeof(Element) < planes.strides.step) {}
+  LSWM_DEVICE Tape(const Sequence<Element>& first_plane, const i64& plane_stride,
+                   const Sizes& sizes, const Place& place)
+      : cursor_(first_plane, sizes, place, place.feature),
+        plane_stride_(kTapesOperands ? plane_stride : kWidth * sizeof(Element)),
+        real_(place.has_row && first_plane.data && (place.feature & -8) < int(sizes.width)) {}
 
   // A held step records zeros.
   LSWM_DEVICE void begin_step(bool held) {
-    offset_ = reinterpret_cast<u64>(cursor_.advance());
+    address_ = reinterpret_cast<u64>(cursor_.advance());
     held_ = held;
   }
 
   // `value(j)` is that of the thread's feature j.
   template <class Value>
-  LSWM_DEVICE void error(Matrix matrix, Value value) const {
-    write(planes_.errors[matrix], value);
-  }
-
-  template <class Value>
-  LSWM_DEVICE void operand(TapeOperand which, Value value) const {
-    write(planes_.operands[which], value);
-  }
-
- private:
-  template <class Value>
-  LSWM_DEVICE void write(Element* plane, Value value) const {
+  LSWM_DEVICE void write(int plane, Value value) const {
+    if (plane >= kMatrices && !kTapesOperands) return;
     using Values = Packed<Element, kFeatures>;
     float values[kFeatures];
     LSWM_EACH_FEATURE(j) values[j] = value(j);
-    auto* to = reinterpret_cast<Values*>(reinterpret_cast<u64>(plane) + offset_);
+    auto* to = reinterpret_cast<Values*>(address_ + plane * plane_stride_);
     store_global_if(real_, to, held_ ? Values{} : Values::from(values));
   }
 
-  const TapePlanes& planes_;
+ private:
   Cursor<Element> cursor_;
-  u64 offset_;
+  u64 address_, plane_stride_;
   bool real_, held_;
 };
 

@@ -7,7 +7,7 @@ from lswm_kernels.runtime.cuda import driver
 from lswm_kernels.runtime.cuda.errors import CudaError
 from lswm_kernels.runtime.cuda.kernel import ELEMENTS, Argument, Kernel
 
-__all__ = ["ELEMENTS", "CudaError", "Kernel", "launch", "unavailable"]
+__all__ = ["ELEMENTS", "CudaError", "Kernel", "launch", "resident_clusters", "unavailable"]
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -26,3 +26,8 @@ def unavailable(device: torch.device) -> str | None:
 def launch(kernel: Kernel, device: torch.device, blocks: int, *arguments: Argument) -> None:
     """Enqueues a one-dimensional grid. `device` is a tensor's, and need not be the current one."""
     driver.launch(kernel, device, blocks, arguments)
+
+
+def resident_clusters(kernel: Kernel, device: torch.device) -> int:
+    """How many of the kernel's clusters the device can run at once; 0 if they are too large."""
+    return driver.resident_clusters(kernel, device)

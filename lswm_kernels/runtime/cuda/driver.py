@@ -13,6 +13,8 @@ from lswm_kernels.runtime.cuda import compiler
 from lswm_kernels.runtime.cuda.errors import CudaError
 from lswm_kernels.runtime.cuda.kernel import Argument, Kernel, Parameters
 
+_PORTABLE_CLUSTER = 8  # blocks; a larger cluster must be asked for
+
 
 @functools.cache
 def missing_software() -> str | None:
@@ -32,21 +34,9 @@ def missing_software() -> str | None:
 def launch(
     kernel: Kernel, device: torch.device, blocks: int, arguments: Sequence[Argument]
 ) -> None:
-    bindings = _bindings()
-    config = bindings.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-    config.sharedMemBytes = kernel.shared_memory
     # To torch, 0 is the legacy stream. The bindings can be set to take it for a per-thread one.
-    stream = torch.cuda.current_stream(device).cuda_stream or bindings.CU_STREAM_LEGACY
-    config.hStream = bindings.CUstream(stream)
-    if kernel.cluster > 1:
-        attribute = bindings.CUlaunchAttribute()
-        attribute.id = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        shape = attribute.value.clusterDim
-        shape.x, shape.y, shape.z = kernel.cluster, 1, 1
-        config.attrs, config.numAttrs = [attribute], 1
-    parameters = Parameters(arguments)
+    stream = torch.cuda.current_stream(device).cuda_stream or _bindings().CU_STREAM_LEGACY
+    config, parameters = _configuration(kernel, blocks, stream), Parameters(arguments)
     # This thread may have another device's context, or none: autograd's threads start without.
     _call("cuCtxPushCurrent", _primary_context(device.index))
     try:
@@ -56,6 +46,40 @@ def launch(
         raise CudaError(f"cannot run {kernel} on {device}: {error}") from None
     finally:
         _call("cuCtxPopCurrent")
+
+
+@functools.cache
+def resident_clusters(kernel: Kernel, device: torch.device) -> int:
+    config = _configuration(kernel, kernel.cluster, 0)
+    _call("cuCtxPushCurrent", _primary_context(device.index))
+    try:
+        function = _function(kernel, device)
+        # A device may refuse the size itself, and the caller has another way.
+        with _allowed_during_capture(), contextlib.suppress(CudaError):
+            return _call("cuOccupancyMaxActiveClusters", function, config)[0]
+        return 0
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+@functools.lru_cache(maxsize=1024)
+def _configuration(kernel: Kernel, blocks: int, stream: int) -> Any:
+    bindings = _bindings()
+    config, attribute = bindings.CUlaunchConfig(), bindings.CUlaunchAttribute()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+    config.sharedMemBytes, config.hStream = kernel.shared_memory, bindings.CUstream(stream)
+    if kernel.cooperative:
+        attribute.id = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
+    elif kernel.cluster > 1:
+        attribute.id = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = attribute.value.clusterDim
+        shape.x, shape.y, shape.z = kernel.cluster, 1, 1
+    else:
+        return config
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 @functools.cache
@@ -71,11 +95,15 @@ def _function(kernel: Kernel, device: torch.device) -> Any:
     limits = devices.gpu_limits(device)
     assert limits is not None and isinstance(limits.arch, int)
     image = compiler.image(kernel, limits.arch)
-    allowance = _bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    wanted = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_memory}
+    if kernel.cluster > _PORTABLE_CLUSTER:
+        wanted["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = 1
     with _allowed_during_capture():
         (module,) = _call("cuModuleLoadData", image)
         (function,) = _call("cuModuleGetFunction", module, kernel.name.encode())
-        _call("cuFuncSetAttribute", function, allowance, kernel.shared_memory)
+        for name, value in wanted.items():
+            attribute = getattr(_bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+            _call("cuFuncSetAttribute", function, attribute, value)
     return function
 
 

@@ -32,11 +32,14 @@ class Kernel:
     threads: int  # per block
     shared_memory: int = 0  # dynamic, in bytes per block
     cluster: int = 1  # blocks
+    cooperative: bool = False  # all blocks run at once, or the driver refuses the launch
 
     def macros(self) -> list[str]:
-        """Compiler flags for `defines`, THREADS, SHARED_BYTES and CLUSTER."""
+        """Compiler flags for `defines`, THREADS, SHARED_BYTES, CLUSTER and COOPERATIVE."""
         shape = {"THREADS": self.threads, "SHARED_BYTES": self.shared_memory}
-        values = dict(self.defines) | shape | {"CLUSTER": self.cluster}
+        values = (
+            dict(self.defines) | shape | {"CLUSTER": self.cluster, "COOPERATIVE": self.cooperative}
+        )
         return [f"-D{k}={int(v) if isinstance(v, bool) else v}" for k, v in values.items()]
 
     def files(self) -> dict[str, str]:

@@ -42,9 +42,11 @@ inline Behaviour float_arithmetic(Opcode& op, Type t) {
   if (name == "fma") return FLOAT(std::fma(a, b, c));
   if (name == "neg") return FLOAT(-a);
   if (name == "abs") return FLOAT(std::abs(a));
+  if (name == "copysign") return FLOAT(std::copysign(b, a));
   if (name == "min") return FLOAT(std::fmin(a, b));
   if (name == "max") return FLOAT(std::fmax(a, b));
   if (!op.take("approx") || !op.take("ftz")) return {};
+  if (name == "sqrt") return FLOAT(std::sqrt(flushed(a)));
   if (name == "rcp") return FLOAT(flushed(1 / flushed(a)));
   if (name == "div") return FLOAT(flushed(flushed(a) * flushed(1 / flushed(b))));
   return {};

@@ -90,6 +90,7 @@ void start(const Grid& grid, Warp& warp) {
   std::iota(warp.registers[1].begin(), warp.registers[1].end(), 0);
   warp.registers[2].fill(warp.block->index);
   warp.registers[3].fill(grid.blocks);
+  warp.registers[4].fill(0);
 }
 
 // Runs blocks that are resident together: one, a cluster, or all of a cooperative launch.

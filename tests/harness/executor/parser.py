@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-SPECIAL = ("%tid.x", "%laneid", "%ctaid.x", "%nctaid.x")
+SPECIAL = ("%tid.x", "%laneid", "%ctaid.x", "%nctaid.x", "%ctaid.y")
 _SHARED_BASE = 1024
 _STATEMENT = re.compile(r"\s*(?:([{}])|([$\w]+):(?!:)|\.loc\s+(.*)|([^;]*);)")
 _ADDRESS = re.compile(r"\[\s*([^\s\]+]+)\s*(?:\+\s*([^\s\]]+))?\s*\]")

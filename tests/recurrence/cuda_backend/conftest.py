@@ -8,7 +8,6 @@ import torch
 from lswm_kernels.recurrence.backends.cuda import backend as cuda
 from lswm_kernels.runtime import devices
 from tests.harness.gpu import emulate
-from tests.recurrence.cuda_backend.variants import one_team
 from tests.recurrence.problems import Backend
 
 
@@ -26,16 +25,17 @@ def running(request):
     @contextlib.contextmanager
     def run(variant):
         if request.param.emulated:
-            with emulate(one_team(variant.limits)):
+            with emulate(variant.limits):
                 yield request.param
             return
         device = torch.device("cuda", torch.cuda.current_device())
-        if reason := cuda.unsupported(device, variant.dtype, variant.width):
-            pytest.skip(reason)
         real = devices.gpu_limits(device)
         shared_memory = min(real.shared_memory, variant.limits.shared_memory)
-        limits = one_team(replace(real, shared_memory=shared_memory))
+        multiprocessors = min(real.multiprocessors, variant.multiprocessors)
+        limits = replace(real, shared_memory=shared_memory, multiprocessors=multiprocessors)
         with mock.patch.object(devices, "gpu_limits", lambda device: limits):
+            if reason := cuda.unsupported(device, variant.dtype, variant.width):
+                pytest.skip(reason)
             yield request.param
 
     return run

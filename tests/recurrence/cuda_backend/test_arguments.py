@@ -1,29 +1,23 @@
-"""The named tuples that are passed to the kernels agree with the C++ side."""
+"""The named tuples that are passed to the kernels agree with the C++ structs."""
 
 import pytest
 import torch
 
 from lswm_kernels.recurrence.backends.cuda import arguments, kernels
-from tests.c_structs import assert_cuda_structs, assert_kernel_parameters
+from tests.c_structs import assert_cuda_structs
 from tests.harness.targets import H100
 from tests.recurrence.cuda_backend.variants import Variant
 
 VARIANT = Variant(H100, torch.bfloat16, 32, 4)
-FORWARD, BACKWARD = (VARIANT.sweep(backward, False, False) for backward in (False, True))
-
-
-def test_parameters():
-    assert_kernel_parameters(kernels.pack(VARIANT.layout, torch.float32), arguments.PackParameters)
-    assert_kernel_parameters(FORWARD, arguments.ForwardParameters)
-    assert_kernel_parameters(BACKWARD, arguments.BackwardParameters)
+KERNELS = {
+    "Matrices": kernels.pack(VARIANT.layout, torch.float32),
+    "ForwardCall": VARIANT.sweep(backward=False),
+    "BackwardCall": VARIANT.sweep(backward=True),
+    "GradientsCall": kernels.gradients(1),
+}
 
 
 @pytest.mark.compile
-def test_structs():
-    structs = {
-        "Sizes": arguments.Sizes,
-        "PackedWeights": arguments.PackedWeights,
-        "Sequence<Element>": arguments.Sequence,
-        "TapePlanes": arguments.TapePlanes,
-    }
-    assert_cuda_structs(BACKWARD, structs)
+@pytest.mark.parametrize("name", KERNELS)
+def test_structs(name):
+    assert_cuda_structs(KERNELS[name], {name: getattr(arguments, name)})

@@ -18,25 +18,30 @@ WITH_OPTIONS = [(False, True, False), (True, True, False), (True, False, True), 
 
 # Each layout once at least, and each target at the widths that fill it.
 SAMPLE = [
-    *variants(H100, [float32]),
-    Variant(H100, bfloat16, 256, 4),
+    Variant(H100, float32, 32, 4),
+    Variant(H100, float32, 256, 4),
     Variant(A100, float16, 64, 4),
     Variant(A100, bfloat16, 128, 2),
     Variant(A100, float32, 128, 2),
-    Variant(RTX_4090, float16, 128, 4),
     Variant(RTX_4090, float32, 128, 4),
-    Variant(B200, bfloat16, 32, 4),
     Variant(B200, bfloat16, 128, 2),
-    Variant(B200, float32, 128, 4),
-    Variant(RTX_5090, bfloat16, 128, 4),
     Variant(RTX_5090, float16, 256, 4),
-    Variant(RTX_5090, float32, 256, 4),
 ]
+WIDE = [
+    Variant(H100, bfloat16, 512, 4, 18),
+    Variant(H100, float16, 768, 16, 24),
+    Variant(H100, bfloat16, 1024, 8, 32),
+    Variant(H100, bfloat16, 2048, 16, 128),
+    Variant(A100, float32, 640, 16, 40),
+    Variant(RTX_4090, bfloat16, 256, 8, 4),
+    Variant(RTX_5090, float16, 1280, 8, 80),
+]
+EVERY = [variant for target in NVIDIA for variant in variants(target, GPU_DTYPES)]
 
 
 def assert_fits(variant, options):
     kernel = variant.sweep(*options)
-    compiled = compile_for(kernel, variant.limits)
+    compiled = compile_for(kernel, variant.target)
     assert compiled.registers * kernel.threads * variant.layout.blocks_per_sm <= 2**16
     # An array that left the registers would be far larger than a few spilled addresses.
     assert compiled.stack <= 128, kernel
@@ -44,26 +49,46 @@ def assert_fits(variant, options):
 
 @pytest.mark.parametrize("variant", SAMPLE, ids=str)
 def test_fits_the_device(variant):
-    assert compile_for(kernels.pack(variant.layout, float32), variant.limits).stack == 0
+    assert compile_for(kernels.pack(variant.layout, float32), variant.target).stack == 0
     assert_fits(variant, PLAIN[0])
     assert_fits(variant, WITH_OPTIONS[-1])
 
 
+def assert_weights_stay_on_chip(variant, options):
+    layout, counts = variant.layout, mix(time_loop(variant.sweep(*options), variant.target))
+    assert counts["LDL"] == counts["STL"] == counts["LD"] == 0
+    # A grid loads its share of six operands, 512 bytes a warp at a time, and polls two barriers.
+    operand_loads = 6 * layout.seats * layout.width * layout.dtype.itemsize // (8 * 512)
+    assert counts["LDG"] == (operand_loads + 2 if layout.cooperative else 0)
+
+
+@pytest.mark.parametrize("variant", WIDE, ids="cuda-{}".format)
+def test_a_wide_loop_neither_spills_nor_loads_weights(variant):
+    for options in (PLAIN[0], WITH_OPTIONS[-1]):
+        assert_fits(variant, options)
+        assert_weights_stay_on_chip(variant, options)
+
+
+@pytest.mark.parametrize("target", [A100, H100, RTX_5090], ids=lambda target: f"sm{target.arch}")
+def test_the_gradients_kernel_does_not_spill(target):
+    assert compile_for(kernels.gradients(2), target).stack == 0
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "variant", [variant for limits in NVIDIA for variant in variants(limits, GPU_DTYPES)], ids=str
-)
+@pytest.mark.parametrize("variant", EVERY, ids=str)
 def test_every_specialisation_fits_the_device(variant):
-    for weight_dtype in {variant.dtype, float32}:
-        assert compile_for(kernels.pack(variant.layout, weight_dtype), variant.limits).stack == 0
+    assert compile_for(kernels.pack(variant.layout, float32), variant.target).stack == 0
     for options in PLAIN + WITH_OPTIONS:
         assert_fits(variant, options)
+        if variant.layout.cooperative or variant.layout.blocks > 4:
+            assert_weights_stay_on_chip(variant, options)
 
 
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
-        *((dtype, options) for dtype in (bfloat16, float16) for options in PLAIN),
+        *((bfloat16, options) for options in PLAIN),
+        (float16, PLAIN[0]),
         *((bfloat16, options) for options in WITH_OPTIONS[:2]),
     ],
     ids=str,
@@ -71,10 +96,11 @@ def test_every_specialisation_fits_the_device(variant):
 @pytest.mark.parametrize("rows", [2, 4])
 def test_the_headline_loop(dtype, options, rows):
     variant = Variant(H100, dtype, 128, rows)
-    counts = mix(time_loop(variant, variant.sweep(*options)))
+    counts = mix(time_loop(variant.sweep(*options), variant.target))
     assert counts["LDL"] == counts["STL"] == 0
     assert counts["BAR"] == 2
-    assert counts["MUFU"] == 8 * variant.layout.features
+    roots = dtype == float16 and not options[0]  # of c, for its record
+    assert counts["MUFU"] == (8 + roots) * variant.layout.features
     assert counts["BRA"] == 1
     # Nothing is loaded from global memory but the prefetches of x, or of dy and saved, and control.
     backward, controlled, _ = options
@@ -86,7 +112,7 @@ def test_the_headline_loop(dtype, options, rows):
 @pytest.mark.parametrize(("dtype", "width"), [(bfloat16, 256), (float32, 128)], ids=str)
 def test_clusters_meet_without_a_cluster_barrier(dtype, width, options):
     variant = Variant(H100, dtype, width, 4)
-    counts = mix(time_loop(variant, variant.sweep(*options)))
+    counts = mix(time_loop(variant.sweep(*options), variant.target))
     assert counts["STAS"] > 0
     assert not [opcode for opcode in counts if opcode.startswith(("UCGABAR", "MEMBAR"))]
     assert counts["LDG"] == counts["LD"] == 0

@@ -10,7 +10,7 @@ from lswm_kernels.recurrence.backends.cuda import backend as cuda
 from lswm_kernels.recurrence.call import Backward, Control, Forward
 from tests.harness.gpu import emulate
 from tests.harness.targets import A100, H100, NVIDIA, RTX_4090
-from tests.recurrence.cuda_backend.variants import Variant, one_team, variants
+from tests.recurrence.cuda_backend.variants import Variant, variants
 from tests.recurrence.problems import (
     GPU_DTYPES,
     Backend,
@@ -26,7 +26,15 @@ NARROW_FP32 = Variant(H100, float32, 32, 4)
 CLUSTERED_FP32 = Variant(H100, float32, 128, 4)
 CLUSTERED = Variant(H100, bfloat16, 256, 4)
 STREAMED_FP32 = Variant(RTX_4090, float32, 128, 4)
+GRID = Variant(A100, bfloat16, 256, 8, 8)
+GRID_FP32 = Variant(A100, float32, 256, 8, 8)
+LARGE_CLUSTER = Variant(H100, bfloat16, 512, 4, 18)
 DISTINCT = [
+    GRID,
+    GRID_FP32,
+    LARGE_CLUSTER,
+    Variant(RTX_4090, float16, 384, 16, 12),
+    Variant(RTX_4090, float16, 256, 8, 4),
     HEADLINE,
     FULL,
     NARROW_FP32,
@@ -39,9 +47,9 @@ DISTINCT = [
 ]
 OTHERS = [
     pytest.param(variant, marks=pytest.mark.exhaustive)
-    for limits in NVIDIA
-    for variant in variants(limits, GPU_DTYPES)
-    if variant not in DISTINCT
+    for target in NVIDIA
+    for variant in variants(target, GPU_DTYPES)
+    if (target, variant.layout) not in [(v.target, v.layout) for v in DISTINCT]
 ]
 
 
@@ -51,17 +59,20 @@ def problem_for(variant, steps, width=None, heads=1):
 
 @pytest.mark.parametrize("variant", DISTINCT + OTHERS, ids=str)
 def test_full_width(running, variant):
-    """Six steps go once round the rings."""
+    """The steps go once round the rings, which are shorter in a grid."""
     with running(variant) as backend:
-        problem_for(variant, 6).check(backend)
+        problem_for(variant, 3 if variant.layout.cooperative else 6).check(backend)
 
 
 @pytest.mark.parametrize("variant", DISTINCT + OTHERS, ids=str)
 def test_odd_width_with_heads_and_every_option(running, variant):
-    """The least width of the layout. Four seats get five rows, which leaves a team nearly empty."""
-    rows, width = variant.rows + variant.rows // 4, variant.width // 2 + 1
-    problem = random_problem(rows, 3, width, 2, variant.dtype).but(
-        lengths=torch.tensor([3, 2, 0, 3, 3][:rows]),
+    """The least width of the layout. Four seats get five rows, which leaves a job nearly empty."""
+    rows, heads = variant.rows + variant.rows // 4, 2
+    if variant.layout.blocks > 8 and not variant.layout.cooperative:  # it takes just one job
+        rows, heads = variant.rows, 1
+    width = max(variant.width // 2, variant.width - 128) + 1
+    problem = random_problem(rows, 3, width, heads, variant.dtype).but(
+        lengths=torch.tensor([3, 2, 0, 3, 3] * 4)[:rows],
         resets=torch.arange(3) == torch.arange(1, rows + 1)[:, None] % 4,
         grad_clip=1.0,
     )
@@ -71,7 +82,7 @@ def test_odd_width_with_heads_and_every_option(running, variant):
         problem.check(backend)
 
 
-@pytest.mark.parametrize("variant", [HEADLINE, FULL, NARROW_FP32, CLUSTERED_FP32], ids=str)
+@pytest.mark.parametrize("variant", [HEADLINE, FULL, NARROW_FP32, CLUSTERED_FP32, GRID], ids=str)
 def test_a_bad_row_spoils_no_other_in_its_team(running, variant):
     problem = problem_for(variant, 2)
     others = torch.arange(variant.rows) != 1
@@ -92,7 +103,7 @@ def test_a_rows_bits_do_not_depend_on_its_team(running):
     assert_same_bits(alone, {name: together[name][2:3] for name in ("y", "dx", "c")})
 
 
-@pytest.mark.parametrize("variant", [FULL, CLUSTERED, CLUSTERED_FP32], ids=str)
+@pytest.mark.parametrize("variant", [FULL, CLUSTERED, CLUSTERED_FP32, GRID], ids=str)
 def test_teams_with_the_same_rows_get_the_same_bits(running, variant):
     """On a GPU, several waves of teams give a fault in memory ordering many chances to show."""
     with running(variant) as backend:
@@ -105,15 +116,16 @@ def test_teams_with_the_same_rows_get_the_same_bits(running, variant):
 
 def test_fp32_on_long_memory_weights(running):
     with running(Variant(H100, float32, 64, 2)) as backend:
-        long_memory_problem(2, 1024).check(backend, parallel=False)
+        long_memory_problem(2, 256 if backend.emulated else 1024).check(backend)
 
 
-def test_fp32_keeps_each_row_to_its_own_scale(running):
+@pytest.mark.parametrize("variant", [NARROW_FP32, GRID_FP32], ids=str)
+def test_fp32_keeps_each_row_to_its_own_scale(running, variant):
     """f16 parts alone would lose the small gradients and overflow on the large ones."""
-    scales = torch.tensor([1e-30, 1e-8, 1.0, 1e25])[:, None, None]
-    problem = problem_for(NARROW_FP32, 4)
+    scales = torch.tensor([1e-30, 1e-8, 1.0, 1e25] * 4)[: variant.rows, None, None]
+    problem = problem_for(variant, 3)
     problem = problem.but(dy=problem.dy * scales, dstate=None)
-    with running(NARROW_FP32) as backend:
+    with running(variant) as backend:
         results, exact = problem.solve(backend), problem.exact()
     for row in range(4):
         assert relative_error(results["dx"][row], exact["dx"][row]) < 2e-6
@@ -149,14 +161,14 @@ def sweep_both(problem, control=None, y=None, saved=None, dx=None):
     return results | {"dx": dx, "dstate": gradients.state, "dweight": gradients.weight}
 
 
-@pytest.mark.parametrize("variant", [FULL, NARROW_FP32], ids=str)
+@pytest.mark.parametrize("variant", [FULL, NARROW_FP32, GRID], ids=str)
 def test_holding_between_steps_changes_nothing(running, variant):
     """`lengths` only holds at the end, but the contract allows it anywhere."""
     runs = torch.tensor([0, 1, 0, 0, 1, 1, 0]).bool()
     with running(variant) as backend:
         problem = problem_for(variant, 7).to(variant.dtype, backend.device)
         problem.x[:, ~runs] = problem.dy[:, ~runs] = torch.nan
-        control = torch.where(runs, Control.RUN, Control.HOLD).byte().expand(4, 7)
+        control = torch.where(runs, Control.RUN, Control.HOLD).byte().expand(variant.rows, 7)
         control = control.to(backend.device)
         held = sweep_both(problem, control)
         plain = sweep_both(
@@ -186,12 +198,33 @@ def test_slices_at_odd_addresses_are_filled_and_nothing_else(running, variant):
     assert (canvases == 7).all() and (saved_canvas == 7).all()
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [Variant(H100, bfloat16, 1024, 8, 32), Variant(H100, bfloat16, 2048, 16, 128)],
+    ids=str,
+)
+def test_heads_that_fill_registers_and_shared_memory(running, variant):
+    with running(variant) as backend:
+        problem_for(variant, 2).check(backend)
+
+
+@pytest.mark.parametrize("width", [20, 100])
+def test_weight_gradients_over_many_stages_and_pieces(running, width):
+    """Rows of 45 steps end within a run of four, and resets and padding fall anywhere in one."""
+    problem = random_problem(7, 45, width, dtype=bfloat16, scale=1.0)
+    problem = problem.but(lengths=torch.randint(30, 46, (7,)), resets=torch.rand(7, 45) < 0.2)
+    with running(Variant(H100, bfloat16, width, 4, 2 if width < 64 else 4)) as backend:
+        problem.check(backend)
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    "variant", [HEADLINE, FULL, CLUSTERED, CLUSTERED_FP32], ids="cuda-{}".format
+    "variant", [HEADLINE, FULL, CLUSTERED, CLUSTERED_FP32, GRID, GRID_FP32], ids="cuda-{}".format
 )
-def test_no_bank_conflicts(variant):
-    with emulate(one_team(variant.limits), count_bank_conflicts=True) as emulator:
+def test_one_sweep_each_way_with_no_bank_conflicts(variant):
+    with emulate(variant.limits, count_bank_conflicts=True) as gpu:
         problem_for(variant, 1).solve(Backend("cuda", emulated=True))
-    assert len(emulator.launches) == 4  # each way, packing and one sweep
-    assert not emulator.bank_conflicts
+    names = [kernel.name for kernel, _ in gpu.launches]
+    assert names[:4] == ["lswm_pack", "lswm_forward", "lswm_pack", "lswm_backward"]
+    assert names[4:] == ["lswm_gradients"] * (variant.dtype == bfloat16)
+    assert not gpu.bank_conflicts

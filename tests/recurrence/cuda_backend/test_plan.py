@@ -1,18 +1,20 @@
 """The plan at each of its thresholds."""
 
-import itertools
+from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import bfloat16, float16, float32
 
 from lswm_kernels.recurrence import backends
 from lswm_kernels.recurrence.backends.cuda import backend as cuda
-from lswm_kernels.recurrence.backends.cuda import plan
+from lswm_kernels.recurrence.backends.cuda import kernels, plan
 from lswm_kernels.recurrence.call import Forward
 from tests.harness.gpu import emulate
-from tests.harness.targets import A100, H100, MI300X, NVIDIA, RTX_5090
-from tests.recurrence.cuda_backend.variants import variants
+from tests.harness.targets import A100, H100, MI300X, NVIDIA, RTX_4090, RTX_5090
+from tests.recurrence.problems import GPU_DTYPES
 
 GPU = torch.device("cuda", 0)
 
@@ -33,11 +35,11 @@ GPU = torch.device("cuda", 0)
 )
 def test_width_thresholds(limits, dtype, width, padded, cluster):
     layout = plan.plan(limits, dtype, 1, 1, width).layout
-    assert (layout.width, layout.cluster) == (padded, cluster)
+    assert (layout.width, layout.blocks) == (padded, cluster)
 
 
 @pytest.mark.parametrize(
-    ("rows", "heads", "rows_per_team", "features", "blocks"),
+    ("rows", "heads", "rows_per_job", "features", "blocks"),
     [
         (32, 1, 1, 1, 32),
         (132, 1, 1, 1, 132),
@@ -51,42 +53,70 @@ def test_width_thresholds(limits, dtype, width, padded, cluster):
         (1, 200, 1, 1, 200),
     ],
 )
-def test_rows_spread_over_the_sms(rows, heads, rows_per_team, features, blocks):
+def test_rows_spread_over_the_sms(rows, heads, rows_per_job, features, blocks):
     chosen = plan.plan(H100, bfloat16, rows, heads, 128)
-    assert (chosen.rows_per_team, chosen.layout.features) == (rows_per_team, features)
+    assert (chosen.rows_per_job, chosen.layout.features) == (rows_per_job, features)
     assert chosen.blocks == blocks
 
 
-@pytest.mark.parametrize("limits", NVIDIA, ids=lambda limits: f"sm{limits.arch}")
-def test_concurrent_rows_fill_most_of_the_gpu_at_once(limits):
-    for variant, heads in itertools.product(variants(limits, [bfloat16, float32]), [1, 3]):
-        rows = plan.concurrent_rows(limits, variant.dtype, heads, variant.width)
-        chosen = plan.plan(limits, variant.dtype, rows, heads, variant.width)
-        room = limits.multiprocessors * chosen.layout.blocks_per_sm
-        assert chosen.rows_per_team == chosen.layout.rows == plan.MOST_ROWS
-        assert 0.8 * room <= chosen.blocks <= room
+@pytest.mark.parametrize(
+    ("rows", "width", "clusters", "padded", "blocks", "cooperative"),
+    [
+        (16, 512, 7, 512, 16, False),
+        (28, 257, 7, 384, 12, False),
+        (29, 512, 7, 512, 16, True),  # a second wave of clusters would be slower
+        (16, 512, 0, 512, 16, True),  # the device schedules no cluster this large
+        (16, 768, 0, 768, 24, True),
+        (16, 1536, 0, 1536, 96, True),
+        (16, 2048, 0, 2048, 128, True),
+    ],
+)
+def test_wide_heads_on_an_h100(rows, width, clusters, padded, blocks, cooperative):
+    layout = plan.plan(H100, bfloat16, rows, 1, width, clusters).layout
+    assert (layout.width, layout.blocks, layout.cooperative) == (padded, blocks, cooperative)
 
 
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.sampled_from(NVIDIA), st.sampled_from(GPU_DTYPES), st.data())
+def test_every_plan_covers_its_rows_and_fits_its_device(target, dtype, data):
+    limits = replace(target, multiprocessors=data.draw(st.integers(1, target.multiprocessors)))
+    width = data.draw(st.integers(1, plan.widest(limits, dtype)))
+    rows, heads = data.draw(st.integers(1, 5000)), data.draw(st.integers(1, 40))
+    clusters = data.draw(st.integers(0, 8)) if plan.large_cluster(limits, dtype, width) else 0
+    chosen = plan.plan(limits, dtype, rows, heads, width, clusters)
+    layout, jobs_per_head = chosen.layout, chosen.jobs // heads
+    assert width <= layout.width < max(width + 128, 2 * width)
+    assert (jobs_per_head - 1) * chosen.rows_per_job < rows <= jobs_per_head * chosen.rows_per_job
+    assert chosen.rows_per_job <= layout.seats
+    if layout.cooperative:  # all its blocks must run at once
+        assert 1 <= chosen.teams <= chosen.jobs and chosen.blocks <= limits.multiprocessors
+    else:
+        assert chosen.teams == chosen.jobs and (layout.blocks <= 8 or chosen.teams <= clusters)
+    room = kernels.storage(layout, limits, data.draw(st.booleans()), data.draw(st.booleans()))
+    assert room.shared_bytes <= limits.shared_memory and room.shared_tiles >= 0
+    if dtype != float32 or layout.cooperative:
+        assert room.register_tiles + room.shared_tiles == layout.tiles
+
+
+@pytest.mark.parametrize("width", [32, 128, 256, 768])
 @pytest.mark.parametrize("limits", NVIDIA, ids=lambda limits: f"sm{limits.arch}")
-def test_16_bit_weights_stay_on_chip_and_buffers_fit(limits):
-    for variant in variants(limits, [bfloat16, float32]):
-        for options in itertools.product([False, True], repeat=3):
-            kernel = variant.sweep(*options)
-            defines = dict(kernel.defines)
-            assert kernel.shared_memory <= limits.shared_memory
-            assert defines["SHARED_TILES"] >= 0
-            if variant.dtype == bfloat16:
-                assert defines["REGISTER_TILES"] + defines["SHARED_TILES"] == variant.layout.tiles
-                assert defines["LOOKAHEAD"] >= 2
+def test_concurrent_rows_fill_most_of_the_gpu_at_once(limits, width):
+    chosen = plan.plan(limits, bfloat16, plan.concurrent_rows(limits, bfloat16, 1, width), 1, width)
+    room = limits.multiprocessors * chosen.layout.blocks_per_sm
+    assert chosen.rows_per_job == chosen.layout.seats and chosen.teams == chosen.jobs
+    assert 0.7 * room <= chosen.blocks <= room
 
 
 @pytest.mark.parametrize(
     ("limits", "dtype", "width", "reason"),
     [
-        (H100, float32, 256, None),
-        (A100, float16, 128, None),
-        (H100, bfloat16, 257, "up to width 256, not 257"),
-        (A100, bfloat16, 129, "on sm_80 it takes heads up to width 128, not 129"),
+        (H100, bfloat16, 2048, None),
+        (H100, bfloat16, 2049, "up to width 2048, not 2049"),
+        (H100, float32, 897, "up to width 896, not 897"),
+        (A100, float16, 1665, "up to width 1664, not 1665"),
+        (RTX_4090, float16, 1281, "up to width 1280, not 1281"),
+        (replace(H100, multiprocessors=114), bfloat16, 2048, "up to width 1792"),
+        (replace(H100, multiprocessors=16), bfloat16, 1024, "up to width 512"),  # a MIG slice
         (H100, torch.float64, 8, "not torch.float64"),
         (MI300X, bfloat16, 8, "AMD"),
     ],

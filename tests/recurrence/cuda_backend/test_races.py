@@ -1,4 +1,4 @@
-"""The executor notices the loss of any one wait in a sweep's compiled code."""
+"""The executor notices the loss of any one wait in a kernel's compiled code."""
 
 import re
 
@@ -6,26 +6,53 @@ import pytest
 from torch import bfloat16, float32
 
 from tests.harness.gpu import ExecutionError, emulate
+from tests.harness.targets import A100, H100
+from tests.recurrence.cuda_backend.variants import Variant
 from tests.recurrence.problems import Backend, random_problem
 
 pytestmark = pytest.mark.emulated
 
+BLOCK, GRID = Variant(H100, bfloat16, 32, 4), Variant(A100, bfloat16, 256, 8, 8)
 WAIT = re.compile(r"(?:bar\.sync|cp\.async\.wait_group\s+[1-9]|fence\.acquire)[^;]*;")
 
 
-@pytest.mark.parametrize("sweep", ["forward", "backward"])
+def solve(variant, kernel, edit, steps):
+    with emulate(variant.limits, edit=lambda ptx: edit(ptx) if f"lswm_{kernel}(" in ptx else ptx):
+        problem = random_problem(2, steps, variant.width, dtype=variant.dtype)
+        problem.solve(Backend("cuda", emulated=True))
+
+
 @pytest.mark.parametrize(
-    ("dtype", "width"), [(bfloat16, 32), (float32, 32), (float32, 128)], ids="cuda-{}".format
+    ("variant", "kernel", "steps"),
+    [
+        (BLOCK, "forward", 6),
+        (BLOCK, "backward", 6),
+        (BLOCK, "gradients", 40),
+        (Variant(H100, float32, 32, 4), "forward", 6),
+        (Variant(H100, float32, 128, 4), "forward", 6),
+        (GRID, "forward", 2),
+    ],
+    ids=lambda value: f"cuda-{value}" if isinstance(value, Variant) else None,
 )
-def test_every_wait_is_needed(dtype, width, sweep):
-    problem, waits = random_problem(2, 6, width, dtype=dtype), []
-
-    def solve(edit):
-        with emulate(edit=lambda ptx: edit(ptx) if f".entry lswm_{sweep}" in ptx else ptx):
-            problem.solve(Backend("cuda", emulated=True))
-
-    solve(lambda ptx: waits.extend(WAIT.finditer(ptx)) or ptx)
-    assert len(waits) >= 4
+def test_every_wait_is_needed(variant, kernel, steps):
+    waits = []
+    solve(variant, kernel, lambda ptx: waits.extend(WAIT.finditer(ptx)) or ptx, steps)
+    assert len(waits) >= 3
     for wait in waits:
         with pytest.raises(ExecutionError, match="race"):
-            solve(lambda ptx, wait=wait: ptx[: wait.start()] + ptx[wait.end() :])
+            solve(variant, kernel, lambda ptx, w=wait: ptx[: w.start()] + ptx[w.end() :], steps)
+
+
+@pytest.mark.parametrize("order", ["red.release", "ld.acquire"], ids="cuda-{}".format)
+def test_the_grids_barrier_needs_its_order(order):
+    relaxed = order.split(".")[0] + ".relaxed"
+    with pytest.raises(ExecutionError, match="race"):
+        solve(GRID, "forward", lambda ptx: ptx.replace(order, relaxed), steps=2)
+
+
+def test_a_wait_for_a_block_that_never_arrives_traps():
+    def never_arriving(ptx):
+        return re.sub(r"(red\.release[^;]*), 1;", r"\1, 0;", ptx).replace(str(2**26), "50")
+
+    with pytest.raises(ExecutionError, match="trapped"):
+        solve(GRID, "forward", never_arriving, steps=2)

@@ -2,45 +2,50 @@
 
 from torch import bfloat16, float32
 
+from lswm_kernels.recurrence.backends.cuda import kernels, plan
 from tests.harness.cuda_compile import compile_for, mix
-from tests.harness.targets import H100
-from tests.recurrence.cuda_backend.variants import Variant
+from tests.harness.targets import H100, resident_clusters
+from tests.recurrence.cuda_backend.cycle_model import Multiprocessor
 
-COLUMNS = {
-    "mma": {"HMMA"},
-    "fp32": {"FADD", "FMUL", "FFMA", "FSEL", "FSETP"},
-    "reciprocals": {"MUFU"},
-    "conversions": {"F2FP", "HADD2"},
-    "shared memory": {"LDSM", "LDS", "STS", "STAS"},
-    "global memory": {"LDG", "LDGSTS", "STG"},
-    "barriers": {"BAR", "SYNCS"},
-    "spills": {"LDL", "STL"},
-}
-CASES = {
-    "bf16, 128, 1-2 rows": Variant(H100, bfloat16, 128, 2),
-    "bf16, 128, 3-4 rows": Variant(H100, bfloat16, 128, 4),
-    "bf16, 256": Variant(H100, bfloat16, 256, 4),
-    "fp32, 128": Variant(H100, float32, 128, 4),
-}
+CYCLES_PER_MICROSECOND = 1755
+CASES = [(bfloat16, 128, 32), (float32, 128, 32), (bfloat16, 256, 16), (bfloat16, 512, 16)]
+CASES += [(bfloat16, 768, 16), (bfloat16, 1024, 16), (bfloat16, 1024, 128), (bfloat16, 2048, 16)]
 
 
-def time_loop(variant, kernel):
-    """The instructions of a step: the smallest loop that multiplies by every tile."""
-    loops = compile_for(kernel, variant.limits).loops()
-    return min((loop for loop in loops if mix(loop)["HMMA"] == variant.layout.tiles), key=len)
+def time_loop(kernel, target):
+    """The instructions of a step: the smallest loop that holds every mma."""
+    return min(
+        compile_for(kernel, target).loops(), key=lambda loop: (-mix(loop)["HMMA"], len(loop))
+    )
+
+
+def account(dtype, width, rows):
+    clusters = resident_clusters(H100) if plan.large_cluster(H100, dtype, width) else 0
+    chosen = plan.plan(H100, dtype, rows, 1, width, clusters)
+    layout, waves = chosen.layout, -(-chosen.jobs // chosen.teams)
+    sweeps = [kernels.sweep(layout, H100, backward=b, controlled=False) for b in (False, True)]
+    loops = [time_loop(kernel, H100) for kernel in sweeps]
+    if layout.cooperative:
+        loaded = 2 * waves * 6 * layout.width * chosen.rows_per_job * dtype.itemsize
+        cycles = 2 * plan.cycles(chosen)
+    else:
+        loaded = 0
+        cycles = sum(Multiprocessor(loop, layout.threads // 32).cycles_per_lap() for loop in loops)
+    return {
+        "Case": f"{'bf16' if dtype == bfloat16 else 'fp32'}, width {width}, B = {rows}",
+        "Teams × blocks": f"{chosen.teams} × {layout.blocks}",
+        "Instructions": " + ".join(str(len(loop)) for loop in loops),
+        "Team barriers": str(4 * waves),
+        "KB of operands from L2, per SM": f"{loaded / 1000:.0f}",
+        "Cycles": f"{cycles:,.0f}",
+        "µs": f"{cycles / CYCLES_PER_MICROSECOND:.1f}",
+    }
 
 
 def main():
-    print("| Case | Sweep | Tiles in registers | Total |", " | ".join(COLUMNS), "| other |")
-    print("|---" * (len(COLUMNS) + 5) + "|")
-    for name, variant in CASES.items():
-        for sweep in ("forward", "backward"):
-            kernel = variant.sweep(backward=sweep == "backward")
-            counts = mix(time_loop(variant, kernel))
-            named = [sum(counts[opcode] for opcode in group) for group in COLUMNS.values()]
-            tiles = f"{dict(kernel.defines)['REGISTER_TILES']} of {variant.layout.tiles}"
-            cells = [name, sweep, tiles, counts.total(), *named, counts.total() - sum(named)]
-            print("|", " | ".join(map(str, cells)), "|")
+    rows = [account(*case) for case in CASES]
+    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print("|", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

@@ -1,44 +1,51 @@
 """Every way in which the plan lays out a head."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import torch
 
 from lswm_kernels.recurrence.backends.cuda import kernels, plan
 from lswm_kernels.runtime.devices import GpuLimits
+from tests.harness.targets import resident_clusters
 
 
 @dataclass(frozen=True)
 class Variant:
-    limits: GpuLimits
+    target: GpuLimits
     dtype: torch.dtype
     width: int
-    rows: int  # of a team
+    rows: int  # of a job
+    multiprocessors: int = 1  # so few that the rows share a team
 
     def __str__(self):
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"sm{self.limits.arch}-{dtype}-width{self.width}-rows{self.rows}"
+        name = f"sm{self.target.arch}-{dtype}-width{self.width}-rows{self.rows}"
+        return f"{name}-{self.layout.folder}{self.layout.blocks}"
+
+    @property
+    def limits(self):
+        return replace(self.target, multiprocessors=self.multiprocessors)
 
     @property
     def layout(self):
-        return plan.plan(one_team(self.limits), self.dtype, self.rows, 1, self.width).layout
+        fits = plan.large_cluster(self.limits, self.dtype, self.width) is not None
+        clusters = fits * resident_clusters(self.limits)
+        return plan.plan(self.limits, self.dtype, self.rows, 1, self.width, clusters).layout
 
     def sweep(self, backward, controlled=False, clipped=False):
         options = {"backward": backward, "controlled": controlled, "clipped": clipped}
-        return kernels.sweep(self.layout, self.limits, **options)
+        return kernels.sweep(self.layout, self.target, **options)
 
 
-def one_team(limits):
-    """A GPU so small that a few rows share a team."""
-    return replace(limits, multiprocessors=1)
-
-
-def variants(limits, dtypes):
-    """One for each layout that the plan can choose."""
-    candidates = [
-        Variant(limits, dtype, width, rows)
-        for dtype in dtypes
-        for width in range(32, plan.widest(limits) + 1, 32)
-        for rows in range(1, plan.MOST_ROWS + 1)
-    ]
-    return list({variant.layout: variant for variant in candidates}.values())
+def variants(target, dtypes):
+    """One for each layout that the plan can choose for a single team."""
+    found = {}
+    for dtype in dtypes:
+        for width in (32, 64, *range(128, plan.widest(target, dtype) + 1, 128)):
+            sizes = {1, 18, *(width // features for features in (16, 32, 64))} - {0}
+            for size, rows in itertools.product(sorted(sizes), (2, 4, 8, 16)):
+                variant = Variant(target, dtype, width, rows, min(size, target.multiprocessors))
+                if width <= plan.widest(variant.limits, dtype) and rows <= variant.layout.seats:
+                    found[variant.layout] = variant
+    return list(found.values())

@@ -84,9 +84,9 @@ def test_a_program_that_never_comes_ends_in_an_error(monkeypatch):
         return re.sub(r"\b6710886[34]\b", "50", ptx).replace("%nctaid.x", "2")  # was 2^26 polls
 
     monkeypatch.setattr(plan.Plan, "programs", 1)
-    small_gpu = replace(H100, multiprocessors=4, shared_memory=10 * KIB)  # teams of two
+    small_gpu = replace(H100, multiprocessors=4, shared_memory=14 * KIB)  # teams of two
     with (
         emulate(small_gpu, edit=as_one_of_two_with_little_patience),
         pytest.raises(RuntimeError, match="gave up waiting"),
     ):
-        random_problem(9, 3, 32).solve(Backend("triton", emulated=True))
+        random_problem(9, 3, 32, dtype=torch.bfloat16).solve(Backend("triton", emulated=True))

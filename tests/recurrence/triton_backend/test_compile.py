@@ -13,13 +13,14 @@ import triton
 
 from lswm_kernels.recurrence.backends.triton import backend, launch
 from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
-from lswm_kernels.recurrence.backends.triton.plan import Tiling, plan, shortlist
+from lswm_kernels.recurrence.backends.triton.plan import Tiling, plan
 from lswm_kernels.recurrence.call import Backward, Forward
 from tests.harness.cuda_compile import mix
-from tests.harness.targets import A100, B200, H100, MI300X, NVIDIA, RTX_4090, RTX_5090
+from tests.harness.targets import A100, B200, H100, MI300X, NVIDIA, RTX_5090
 from tests.harness.triton_compiler import compile_for
 
 pytestmark = [pytest.mark.compile, pytest.mark.filterwarnings("error:TRITON_")]
+BATCHES = (8, 16, 32, 64, 128, 256, 512, 1024, 65536)
 NARROW = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -91,17 +92,11 @@ def name(value):
 @pytest.mark.parametrize(
     ("limits", "kind", "rows", "width"),
     [
-        (H100, "fp16", 256, 256),
         (H100, "bf16", 32, 1024),
-        (H100, "tf32", 8, 33),
-        (A100, "bf16", 8, 128),
-        (A100, "fp32", 8, 128),
-        (RTX_4090, "fp16", 8, 768),
-        (B200, "bf16", 8, 128),
-        (B200, "bf16", 65536, 256),
-        (RTX_5090, "bf16", 8, 256),
+        (A100, "tf32", 8, 33),
+        (RTX_5090, "fp16", 8, 256),
+        (B200, "bf16", 8, 64),
         (MI300X, "bf16", 8, 1024),
-        (MI300X, "fp32", 8, 32),
     ],
     ids=name,
 )
@@ -115,8 +110,7 @@ def every_tiling():
     for limits in (*NVIDIA, MI300X):
         for kind, arithmetic in (("bf16", "16-bit"), ("tf32", "tf32"), ("fp32", "fp32")):
             for width in (16, 32, 64, 128, 256, 512, 1024, 2048, 4096):
-                tilings = shortlist(limits, arithmetic, 1, width)
-                for t, rows in zip(tilings, (8, 32, 256, 65536), strict=False):
+                for t, rows in ((plan(limits, arithmetic, b, 1, width).tiling, b) for b in BATCHES):
                     key = (limits, kind, t.features, t.rows, t.depth, t.resident, t.parts > 1)
                     cases.setdefault(key, (limits, kind, rows, width))
     return list(cases.values())
@@ -126,6 +120,27 @@ def every_tiling():
 @pytest.mark.parametrize(("limits", "kind", "rows", "width"), every_tiling(), ids=name)
 def test_every_tiling_fits(limits, kind, rows, width):
     check(limits, kind, rows, width)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "width"),
+    [
+        ("bf16", 128, 4096),
+        *(
+            pytest.param(*case[1:], marks=pytest.mark.exhaustive)
+            for case in every_tiling()
+            if case[0] is H100
+        ),
+    ],
+)
+def test_no_time_loop_spills_on_an_h100(kind, rows, width):
+    chosen = plan(H100, "16-bit" if kind in NARROW else kind, rows, 1, width)
+    with mock.patch.object(launch, "plan", lambda *shape: chosen):
+        launches = sweeps(H100, kind, 1, 2, width)
+    for each in launches:
+        steps = [loop for loop in map(mix, each.compiled.loops()) if loop["MUFU"] >= 8]
+        step = min(steps, key=Counter.total)
+        assert step["LDL"] + step["STL"] == 0
 
 
 def test_a_step_at_the_headline_shape_is_lean():

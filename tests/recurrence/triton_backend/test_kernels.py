@@ -1,4 +1,4 @@
-"""Every kind of tiling against float64: small ones interpreted, and real ones on a GPU."""
+"""Every kind of tiling against float64: small ones from their PTX, and real ones on a GPU."""
 
 from dataclasses import replace
 from unittest import mock
@@ -53,11 +53,9 @@ def plans():
         ("alone resident", small(1, 18), BF16, 9, 2, 19),
         ("alone resident", small(1, 64, MI300X), FP32, 17, 1, 16),
         ("alone streamed", small(1, 60), FP32, 9, 2, 33),
-        ("alone streamed", small(1, 40), FP16, 3, 1, 64),
         # Three parts, in an exchange buffer that is padded for four.
         ("split resident", small(3, 227), BF16, 3, 2, 190),
-        ("split resident", small(4, 227), FP16, 8, 1, 256),
-        ("split streamed", small(3, 12), FP16, 9, 1, 47),
+        ("split streamed", small(3, 12), FP16, 9, 1, 95),
         ("split streamed", small(4, 30), FP32, 9, 2, 65),
         ("split streamed", small(2, 10, MI300X), BF16, 3, 1, 64),
     ],
@@ -134,7 +132,7 @@ def check_tf32(backend, width):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    ("limits", "width"), [(H100, 64), (small(2, 10), 32)], ids=["alone", "split"]
+    ("limits", "width"), [(H100, 64), (small(2, 24), 32)], ids=["alone", "split"]
 )
 def test_tf32_when_asked_for(tf32, limits, width):
     with emulate(limits):

@@ -23,8 +23,8 @@ from tests.harness import driver
 from tests.harness.targets import H100, KIB
 
 pytestmark = pytest.mark.compile
-ROWS, WIDTH, FAR, STREAM = 3, 32, 2**35, 7000
-SHARED_MEMORY = 6 * KIB  # too little for one program to hold this width
+ROWS, WIDTH, FAR, STREAM = 3, 64, 2**35, 7000
+SHARED_MEMORY = 8 * KIB  # too little for one program to hold this width
 SMALL_GPU = replace(H100, multiprocessors=4, shared_memory=SHARED_MEMORY)
 
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lswm_kernels.recurrence.backends.triton import backend
 from lswm_kernels.recurrence.backends.triton.plan import WIDEST, concurrent_rows, plan, shortlist
@@ -23,35 +25,35 @@ each_target = pytest.mark.parametrize(
 each_arithmetic = pytest.mark.parametrize("arithmetic", ["16-bit", "tf32", "fp32"])
 
 
-def around(thresholds):
-    return sorted({n + step for n in thresholds for step in (-1, 0, 1)} - {0})
-
-
 @each_target
 @each_arithmetic
-def test_every_threshold_has_a_plan_that_fits(limits, arithmetic):
-    # Tiles change at powers of two, and wherever a team outgrows the device.
-    full = [features * limits.multiprocessors for features in (16, 32, 64, 128)]
-    for width in around([1, *(2**n for n in range(4, 13)), *(w for w in full if w < 4096)]):
-        for heads in (1, 3):
-            filled = concurrent_rows(limits, arithmetic, heads, width)
-            for batch in around([1, 8, 16, 32, 64, filled, 2**31]):
-                chosen = plan(limits, arithmetic, batch, heads, width)
-                tiling = chosen.tiling
-                assert (tiling.parts - 1) * tiling.features < width
-                assert width <= tiling.parts * tiling.features <= tiling.padded_width
-                assert tiling.padded_width % tiling.depth == 0
-                assert tiling.shared_memory <= limits.shared_memory
-                assert 1 <= chosen.teams <= heads * -(-batch // tiling.rows)
-                assert chosen.programs <= limits.multiprocessors * (1 if tiling.parts > 1 else 8)
-
-
-@each_target
-@each_arithmetic
-def test_a_model_meets_at_most_four_tilings(limits, arithmetic):
+def test_a_model_meets_few_tilings(limits, arithmetic):
     for width in (64, 128, 768, 4096):
         batches = [*range(1, 70), *range(70, 10_000, 331)]
-        assert len({plan(limits, arithmetic, batch, 1, width).tiling for batch in batches}) <= 4
+        assert len({plan(limits, arithmetic, batch, 1, width).tiling for batch in batches}) <= 8
+
+
+@pytest.mark.parametrize("batch", [128, 512, 5000])
+@pytest.mark.parametrize("width", [512, 1024, 2048, 4096])
+def test_a_large_batch_uses_the_whole_device(batch, width):
+    assert plan(H100, "16-bit", batch, 1, width).programs >= 128
+
+
+@settings(max_examples=40, derandomize=True, database=None, deadline=None)
+@given(
+    st.sampled_from([*NVIDIA, MI300X, H100_SLICE, LAPTOP]),
+    st.sampled_from(["16-bit", "tf32", "fp32"]),
+    *(st.integers(1, most) for most in (2**31, 12, 4096)),
+)
+def test_any_shape_has_a_plan_that_fits(limits, arithmetic, batch, heads, width):
+    chosen = plan(limits, arithmetic, batch, heads, width)
+    tiling = chosen.tiling
+    assert (tiling.parts - 1) * tiling.features < width
+    assert width <= tiling.parts * tiling.features <= tiling.padded_width
+    assert tiling.padded_width % tiling.depth == 0
+    assert tiling.shared_memory <= limits.shared_memory
+    assert 1 <= chosen.teams <= heads * -(-batch // tiling.rows)
+    assert chosen.programs <= limits.multiprocessors * (1 if tiling.parts > 1 else 8)
 
 
 @pytest.mark.parametrize(

@@ -7,20 +7,26 @@ import torch
 
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.backends.tape import Tape, _sums_in_fp32
+from lswm_kernels.recurrence.call import Backward
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu("triton"))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("steps", [1, 1537], ids=["one piece", "padded pieces"])
 def test_sums_are_in_fp32_even_under_autocast(device, dtype, steps):
-    tape = Tape(torch.empty(1, steps, 8 * 2 * 5, dtype=dtype, device=device), heads=2, width=5)
-    errors = tape.errors[:, :, :steps].normal_().double()
-    operands = tape.operands[:, :, :steps].normal_().double()[[0, 0, 1, 2, 3, 4]]
+    saved = torch.empty(1, steps, 8 * 2 * 5, dtype=dtype, device=device)
+    call = Backward(saved, torch.empty(2, 6, 5, 5), torch.empty(2, 6, 5), None, None)
+    tape = Tape(saved, heads=2, width=5)
+    deltas = tape.planes[:6, :, :steps].normal_().double()
+    tape.planes[6:, :, :steps].normal_()[4].random_(-9, 9)  # whose squares are exact
+    operands = tape.planes[6:, :, :steps].double()[[0, 0, 1, 2, 3, 4]]
+    if dtype == torch.float16:
+        operands[5] *= operands[5].abs()
     with torch.autocast(device, torch.bfloat16):
-        weight, bias = tape.gradients()
+        weight, bias = tape.gradients(call)
     assert weight.is_contiguous() and bias.is_contiguous()
-    assert relative_error(weight, torch.einsum("mhni,mhnj->hmij", errors, operands)) < 1e-5
-    assert relative_error(bias, torch.einsum("mhni->hmi", errors)) < 1e-5
+    assert relative_error(weight, torch.einsum("mhni,mhnj->hmij", deltas, operands)) < 1e-5
+    assert relative_error(bias, torch.einsum("mhni->hmi", deltas)) < 1e-5
 
 
 @pytest.mark.parametrize(("library", "mixed"), [("Cublas", True), ("Ck", False)])

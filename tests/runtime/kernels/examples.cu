@@ -43,12 +43,8 @@ extern "C" __global__ void multiply(const Quad* a, const Vector<u32, 2>* b, Vect
   const Quad left = a[threadIdx.x];
   const Vector<u32, 2> right = b[threadIdx.x];
   float (&sum)[4] = sums[threadIdx.x].at;
-  if (!tf32) return mma<bf16>(sum, left, right.at[0], right.at[1]);
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[0]),
-        "r"(right.at[1]));
+  if (tf32) return mma<float>(sum, left, right.at[0], right.at[1]);
+  mma<bf16>(sum, left, right.at[0], right.at[1]);
 }
 
 extern "C" __global__ void load_fragments(const Quad* rows, Quad* plain, Quad* transposed) {

@@ -1,4 +1,4 @@
-"""The parameters and structs of csrc/cuda/recurrence, field for field. A test compares them."""
+"""The structs of csrc/cuda/recurrence, field for field. A test compares them."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ class Sizes(NamedTuple):
     steps: int
     heads: int
     width: int
-    rows_per_team: int
+    rows_per_job: int
+    jobs: int
 
 
 class Strides(NamedTuple):
@@ -26,49 +27,55 @@ class Sequence(NamedTuple):
     strides: Strides = Strides()
 
 
-class PackedWeights(NamedTuple):
+class Workspace(NamedTuple):
     tiles: Tensor
-    scales: Tensor
+    extra: Tensor | None
+    counters: Tensor | None
 
 
-Plane = Tensor | None
-
-
-class TapePlanes(NamedTuple):
-    errors: tuple[Plane, Plane, Plane, Plane, Plane, Plane] = (None,) * 6
-    operands: tuple[Plane, Plane, Plane, Plane, Plane] = (None,) * 5
-    strides: Strides = Strides()
-
-
-class PackParameters(NamedTuple):
-    weight: Tensor
+class Matrices(NamedTuple):
+    data: Tensor
     width: int
     output_stride: int
     input_stride: int
-    packed: PackedWeights
 
 
-class ForwardParameters(NamedTuple):
+class ForwardCall(NamedTuple):
     sizes: Sizes
-    packed: PackedWeights
+    workspace: Workspace
     bias: Tensor
     first_state: Tensor
-    control_tensor: Sequence
-    x_tensor: Sequence
-    y_tensor: Sequence
-    saved_tensor: Sequence
+    control: Sequence
+    x: Sequence
+    y: Sequence
+    saved: Sequence
     last_state: Tensor
 
 
-class BackwardParameters(NamedTuple):
+class BackwardCall(NamedTuple):
     sizes: Sizes
-    packed: PackedWeights
+    workspace: Workspace
     first_state: Tensor
     last_gradient: Tensor
-    control_tensor: Sequence
-    saved_tensor: Sequence
-    dy_tensor: Sequence
-    dx_tensor: Sequence
-    planes: TapePlanes
+    control: Sequence
+    saved: Sequence
+    dy: Sequence
+    dx: Sequence
+    tape: Sequence
+    plane_stride: int
     first_gradient: Tensor
-    clip: float
+
+
+class GradientsCall(NamedTuple):
+    rows: int
+    steps: int
+    heads: int
+    width: int
+    pieces: int
+    first_state: Tensor
+    control: Sequence
+    saved: Sequence
+    tape: Sequence
+    plane_stride: int
+    dweight: Tensor
+    dbias: Tensor

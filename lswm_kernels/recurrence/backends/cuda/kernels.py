@@ -1,92 +1,115 @@
 """Specialises the kernels for a layout, and decides where its weights live."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 
-from lswm_kernels.recurrence.backends.cuda.plan import Layout
+from lswm_kernels.recurrence.backends.cuda.layouts import Defines, GridLayout, Layout
+from lswm_kernels.recurrence.backends.saved import FIELDS
 from lswm_kernels.runtime.cuda import ELEMENTS, Kernel
 from lswm_kernels.runtime.devices import GpuLimits
 
 TILE_BYTES = 16  # per thread
-SAVED_FIELDS = 8  # `Saved` in csrc/common/cell.h. A feature's fields lie side by side.
+CORNER, STAGE = 64, 32  # the features and steps that a block of gradients.cu takes at once
+_SOURCES = "cuda/recurrence"
 
-# Registers that a sweep needs beside its tiles, found by compiling: with fewer, its loop spills.
-_WORKING_REGISTERS = {
-    # (fp32, octets, features): forward, then backward; without, then with control or clipping
-    (False, 1, 1): ((63, 71), (63, 95)),
-    (False, 2, 1): ((63, 71), (75, 95)),
-    (False, 2, 2): ((79, 95), (95, 127)),
-    (True, 1, 1): ((71, 79), (95, 111)),
-    (True, 2, 1): ((71, 79), (95, 111)),
-    (True, 2, 2): ((111, 127), (135, 151)),
-}
-# Tiles that stay in L2 need registers to arrive in.
-_STREAMING_REGISTERS = 24
+
+class Storage(NamedTuple):
+    """How a sweep spends an SM's registers and shared memory."""
+
+    register_tiles: int
+    shared_tiles: int
+    lookahead: int  # steps by which inputs are fetched early
+    shared_bytes: int
+
+
+@functools.cache
+def storage(layout: Layout, limits: GpuLimits, backward: bool, options: bool) -> Storage:
+    """The roomiest choice that keeps all tiles on chip, or else the one that keeps the most."""
+    if isinstance(layout, GridLayout):
+        # A grid's step is longer than a trip to DRAM, so one step of lookahead is enough. Its
+        # operands need registers to arrive in, as many for each load in flight as a tile takes.
+        choices = [(1, loads) for loads in (8, 4)]
+    else:
+        choices = [(lookahead, 0) for lookahead in (4, 2, 1)]
+    for lookahead, loads in choices:
+        spare = (255 - layout.working_registers(backward, options)) // 4 - loads
+        in_registers, tile_bytes = min(layout.tiles, spare), layout.threads * TILE_BYTES
+        buffers = layout.team_bytes(backward) + _ring_bytes(layout, backward, lookahead)
+        shared = min(layout.tiles - in_registers, (limits.shared_memory - buffers) // tile_bytes)
+        chosen = Storage(in_registers, shared, lookahead, buffers + shared * tile_bytes)
+        if in_registers > 0 and in_registers + shared == layout.tiles:
+            break
+    return chosen
+
+
+def holds_all_weights(layout: Layout, limits: GpuLimits) -> bool:
+    """Even in the sweep that needs the most room: a backward with every option."""
+    room = storage(layout, limits, backward=True, options=True)
+    return room.register_tiles > 0 and room.register_tiles + room.shared_tiles == layout.tiles
+
+
+def fuses_gradients(layout: Layout) -> bool:
+    """Whether gradients.cu sums the parameters' gradients.
+
+    For wider heads and for fp32, cuBLAS is faster. In fp16, c's scale must be found first.
+    """
+    return layout.dtype == torch.bfloat16 and layout.width <= 256
 
 
 @functools.cache
 def pack(layout: Layout, weight_dtype: torch.dtype) -> Kernel:
-    defines = (*_tile_defines(layout), ("WEIGHT", ELEMENTS[weight_dtype]))
-    return Kernel("cuda/recurrence/pack.cu", "lswm_pack", defines, threads=32 * layout.bands)
+    defines = (*_defines(layout), *layout.tile_defines, ("WEIGHT", ELEMENTS[weight_dtype]))
+    return Kernel(f"{_SOURCES}/{layout.folder}/pack.cu", "lswm_pack", defines, layout.pack_shape[1])
 
 
 @functools.cache
 def sweep(
     layout: Layout, limits: GpuLimits, *, backward: bool, controlled: bool, clipped: bool = False
 ) -> Kernel:
-    register_tiles = _register_tiles(layout, backward, controlled or clipped)
-    other_tiles, tile_bytes = layout.tiles - register_tiles, layout.threads * TILE_BYTES
-    # Fetch less far ahead where that makes room for tiles. If they overflow even so, a step is
-    # longer than a trip to DRAM.
-    for lookahead in (4, 2, 1):
-        buffers = _buffer_bytes(layout, backward, lookahead)
-        shared_tiles = min(other_tiles, (limits.shared_memory - buffers) // tile_bytes)
-        if shared_tiles == other_tiles:
-            break
+    room = storage(layout, limits, backward, controlled or clipped)
     defines = (
-        *_tile_defines(layout),
+        *_defines(layout),
+        *layout.tile_defines,
         ("FEATURES", layout.features),
+        ("SEATS", layout.seats),
         ("BLOCKS_PER_SM", layout.blocks_per_sm),
-        ("REGISTER_TILES", register_tiles),
-        ("SHARED_TILES", shared_tiles),
-        ("LOOKAHEAD", lookahead),
+        ("REGISTER_TILES", room.register_tiles),
+        ("SHARED_TILES", room.shared_tiles),
+        ("LOOKAHEAD", room.lookahead),
         ("BACKWARD", backward),
         ("CONTROLLED", controlled),
         ("CLIPPED", clipped),
+        ("TAPES_OPERANDS", not fuses_gradients(layout)),
     )
     name = "backward" if backward else "forward"
     return Kernel(
-        f"cuda/recurrence/{name}.cu",
+        f"{_SOURCES}/{name}.cu",
         f"lswm_{name}",
         defines,
         layout.threads,
-        shared_memory=buffers + shared_tiles * tile_bytes,
-        cluster=layout.cluster,
+        room.shared_bytes,
+        cluster=1 if layout.cooperative else layout.blocks,
+        cooperative=layout.cooperative,
     )
 
 
-def _register_tiles(layout: Layout, backward: bool, options: bool) -> int:
-    if layout.tiles <= 24:
-        return layout.tiles
-    working = _WORKING_REGISTERS[layout.split, layout.octets, layout.features][backward][options]
-    if layout.tiles > 48:
-        working += _STREAMING_REGISTERS
-    return (255 - working) // 4
+@functools.cache
+def gradients(corners: int) -> Kernel:
+    """For heads of up to `corners` times CORNER features."""
+    defines = ("ELEMENT", ELEMENTS[torch.bfloat16]), ("WIDTH", corners * CORNER)
+    planes = 2 * 6 + 5
+    shared_bytes = planes * STAGE * (CORNER + 8) * 2
+    return Kernel(f"{_SOURCES}/gradients.cu", "lswm_gradients", defines, 256, shared_bytes)
 
 
-def _tile_defines(layout: Layout) -> tuple[tuple[str, int | str], ...]:
-    return ("ELEMENT", ELEMENTS[layout.dtype]), ("WIDTH", layout.width), ("OCTETS", layout.octets)
+def _defines(layout: Layout) -> Defines:
+    return ("ELEMENT", ELEMENTS[layout.dtype]), ("WIDTH", layout.width)
 
 
-def _buffer_bytes(layout: Layout, backward: bool, lookahead: int) -> int:
-    """The size of the kernel's `Shared`, which asserts that this is right."""
+def _ring_bytes(layout: Layout, backward: bool, lookahead: int) -> int:
+    """The rings in the kernel's `Shared`, which asserts that the total is right."""
     own = layout.features * layout.dtype.itemsize
-    rings = lookahead * (4 + max(own, 4)) + backward * (lookahead + 1) * SAVED_FIELDS * own
-    if layout.split:
-        whole, parts = layout.width + 8 * layout.octets, layout.width + 8
-        exchanges = (5 + backward) * (4 * layout.rows * (whole + parts) + 16)
-    else:
-        exchanges = 3 * 16 * layout.width
-    mailboxes = 2 * 16
-    return layout.threads * rings + exchanges + mailboxes
+    control_and_input, records = 4 + max(own, 4), backward * (lookahead + 1) * FIELDS * own
+    return layout.threads * (lookahead * control_and_input + records)

@@ -1,101 +1,144 @@
-"""How the sweeps are laid out on a GPU: pure functions of shapes and limits.
-
-The terms are those of csrc/cuda/recurrence: tiles.cuh explains tiles and octets, and place.cuh
-teams.
-"""
+"""How the sweeps are laid out on a GPU: pure functions of shapes and limits."""
 
 import functools
 from dataclasses import dataclass
 
 import torch
 
+from lswm_kernels.recurrence.backends.cuda import kernels
+from lswm_kernels.recurrence.backends.cuda.layouts import ClusterLayout, GridLayout, Layout
 from lswm_kernels.runtime.counts import ceil_div
 from lswm_kernels.runtime.devices import GpuLimits
 
-MOST_ROWS = 4  # of a team
 MOST_STEPS = 2 * 10**9  # the time loops count in 32 bits
+_CLUSTER_SEATS = 4
+_WIDTH_UNIT = 128  # of a large cluster or a grid
 
-
-@dataclass(frozen=True)
-class Layout:
-    """How a team shares out one head."""
-
-    dtype: torch.dtype
-    width: int  # padded
-    octets: int  # per warp
-    features: int  # per thread
-    cluster: int  # blocks
-
-    @property
-    def split(self) -> bool:
-        return self.dtype == torch.float32
-
-    @property
-    def bands(self) -> int:
-        return 6 if self.split else 3
-
-    @property
-    def tiles(self) -> int:
-        """Per warp. Each costs a thread 4 registers."""
-        return self.width // 16 * self.bands * self.octets
-
-    @property
-    def threads(self) -> int:
-        """Per block."""
-        return self.width // (8 * self.octets) * 32 // self.cluster
-
-    @property
-    def rows(self) -> int:
-        """The most that a team can take."""
-        return MOST_ROWS * self.features // self.octets
-
-    @property
-    def blocks_per_sm(self) -> int:
-        """Few tiles leave registers for more blocks."""
-        registers_per_thread = 128 if self.tiles <= 12 and not self.split else 256
-        return 2**16 // (registers_per_thread * self.threads)
+# For ranking a grid's layouts; docs/cuda.md explains them. Cycles, and bytes a cycle for an SM.
+_BARRIER_CYCLES, _CELL_CYCLES, _MMA_CYCLES, _L2_BYTES = 1900, 250, 6, 39
 
 
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
-    rows_per_team: int
-    blocks: int
+    rows_per_job: int
+    jobs: int
+    teams: int
 
-
-def widest(limits: GpuLimits) -> int:
-    return 256 if _has_clusters(limits) else 128
+    @property
+    def blocks(self) -> int:
+        return self.teams * self.layout.blocks
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(limits: GpuLimits, dtype: torch.dtype, rows: int, heads: int, width: int) -> Plan:
-    """Gives each team as few rows as keeps all teams running at once, each on SMs of its own."""
-    teams_per_head = max(1, _teams(limits, _layout(limits, dtype, width, MOST_ROWS)) // heads)
-    rows_per_team = min(MOST_ROWS, ceil_div(rows, teams_per_head))
-    layout = _layout(limits, dtype, width, rows_per_team)
-    return Plan(layout, rows_per_team, ceil_div(rows, rows_per_team) * heads * layout.cluster)
+def plan(
+    limits: GpuLimits,
+    dtype: torch.dtype,
+    rows: int,
+    heads: int,
+    width: int,
+    large_clusters: int = 0,
+) -> Plan:
+    """`large_clusters` is how many teams of `large_cluster` the device can run at once."""
+    if (layout := _small_team(limits, dtype, width, _CLUSTER_SEATS)) is not None:
+        # As few rows as lets all teams run at once, each on SMs of its own.
+        rows_per_job = min(_CLUSTER_SEATS, _spread(rows, heads, _small_teams(limits, layout)))
+        layout = _small_team(limits, dtype, width, rows_per_job)
+    elif heads * ceil_div(rows, _CLUSTER_SEATS) <= large_clusters:
+        # Only in one wave: two take longer than a grid does.
+        layout, rows_per_job = (
+            large_cluster(limits, dtype, width),
+            _spread(rows, heads, large_clusters),
+        )
+    else:
+        plans = [_on_grid(limits, layout, rows, heads) for layout in _grids(limits, dtype, width)]
+        return min(plans, key=cycles)
+    assert layout is not None
+    jobs = heads * ceil_div(rows, rows_per_job)
+    return Plan(layout, rows_per_job, jobs, teams=jobs)
+
+
+@functools.cache
+def large_cluster(limits: GpuLimits, dtype: torch.dtype, width: int) -> ClusterLayout | None:
+    """A cluster of 12 or 16 blocks, if one could hold the head. Not every device schedules it."""
+    if not (_has_clusters(limits) and 256 < width <= 512 and dtype != torch.float32):
+        return None
+    padded = width + -width % _WIDTH_UNIT
+    layout = ClusterLayout(dtype, padded, octets=1, features=1, blocks=padded // 32)
+    return layout if kernels.holds_all_weights(layout, limits) else None
+
+
+@functools.cache
+def widest(limits: GpuLimits, dtype: torch.dtype) -> int:
+    width = 256 if _has_clusters(limits) else 128
+    while _grids(limits, dtype, width + _WIDTH_UNIT):
+        width += _WIDTH_UNIT
+    return width
 
 
 def concurrent_rows(limits: GpuLimits, dtype: torch.dtype, heads: int, width: int) -> int:
-    layout = _layout(limits, dtype, width, MOST_ROWS)
-    return MOST_ROWS * max(1, _teams(limits, layout) * layout.blocks_per_sm // heads)
+    if (small := _small_team(limits, dtype, width, _CLUSTER_SEATS)) is not None:
+        return _CLUSTER_SEATS * max(1, _small_teams(limits, small) * small.blocks_per_sm // heads)
+    full = plan(limits, dtype, 2**20, heads, width)
+    return full.rows_per_job * max(1, full.teams // heads)
 
 
-def _layout(limits: GpuLimits, dtype: torch.dtype, width: int, rows_per_team: int) -> Layout:
+def cycles(chosen: Plan) -> float:
+    """An estimate for one step of one sweep on a grid, for the whole batch."""
+    layout = chosen.layout
+    rows = layout.seats if layout.seats > 8 else chosen.rows_per_job
+    loads = 6 * layout.width * rows * layout.dtype.itemsize / _L2_BYTES
+    passes = 3 if layout.dtype == torch.float32 else 1
+    products = 2 * layout.tiles * layout.seats // 8 * passes * _MMA_CYCLES  # two warps a scheduler
+    phases = 2 * (_BARRIER_CYCLES + layout.blocks + _CELL_CYCLES * layout.features)
+    return ceil_div(chosen.jobs, chosen.teams) * (phases + max(loads, products))
+
+
+def _spread(rows: int, heads: int, teams: int) -> int:
+    return ceil_div(rows, max(1, teams // heads))
+
+
+def _small_team(
+    limits: GpuLimits, dtype: torch.dtype, width: int, rows: int
+) -> ClusterLayout | None:
     padded = max(32, 1 << (width - 1).bit_length())
     if padded <= 64:
-        return Layout(dtype, padded, octets=1, features=1, cluster=1)
-    if _has_clusters(limits) and (padded > 128 or dtype == torch.float32):
-        return Layout(dtype, padded, octets=1, features=1, cluster=padded // 64)
-    return Layout(dtype, padded, octets=2, features=1 if rows_per_team <= 2 else 2, cluster=1)
+        return ClusterLayout(dtype, padded, octets=1, features=1, blocks=1)
+    if _has_clusters(limits) and (padded == 256 or (padded == 128 and dtype == torch.float32)):
+        return ClusterLayout(dtype, padded, octets=1, features=1, blocks=padded // 64)
+    if padded == 128:
+        return ClusterLayout(dtype, padded, octets=2, features=1 if rows <= 2 else 2, blocks=1)
+    return None
 
 
-def _teams(limits: GpuLimits, layout: Layout) -> int:
+def _small_teams(limits: GpuLimits, layout: ClusterLayout) -> int:
     """How many are sure to find SMs of their own."""
-    if layout.cluster <= 2:
-        return limits.multiprocessors // layout.cluster
+    if layout.blocks <= 2:
+        return limits.multiprocessors // layout.blocks
     # A cluster lies within one GPC, a group of up to 18 SMs that may have a pair left over.
-    return limits.multiprocessors * 7 // 8 // layout.cluster
+    return limits.multiprocessors * 7 // 8 // layout.blocks
+
+
+@functools.cache
+def _grids(limits: GpuLimits, dtype: torch.dtype, width: int) -> list[GridLayout]:
+    """The layouts that keep the weights on chip, with a team whose blocks can all run at once."""
+    padded = width + -width % _WIDTH_UNIT
+    # Block features and seats. With more values for each thread, the sweeps would spill.
+    shapes = [(16, 8), (16, 16), (32, 8), *[(32, 16), (64, 8)] * (dtype != torch.float32)]
+    layouts = [GridLayout(dtype, padded, *shape) for shape in shapes]
+    return [
+        layout
+        for layout in layouts
+        if layout.blocks <= limits.multiprocessors and kernels.holds_all_weights(layout, limits)
+    ]
+
+
+def _on_grid(limits: GpuLimits, layout: GridLayout, rows: int, heads: int) -> Plan:
+    teams = limits.multiprocessors // layout.blocks
+    waves = ceil_div(heads * ceil_div(rows, layout.seats), teams)
+    rows_per_job = min(layout.seats, _spread(rows, heads, waves * teams))
+    jobs = heads * ceil_div(rows, rows_per_job)
+    return Plan(layout, rows_per_job, jobs, min(teams, jobs))
 
 
 def _has_clusters(limits: GpuLimits) -> bool:

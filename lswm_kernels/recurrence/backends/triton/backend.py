@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lswm_kernels.recurrence.backends.saved import saved_size, saved_state  # noqa: F401
 from lswm_kernels.recurrence.backends.tape import Tape
 from lswm_kernels.recurrence.backends.triton import plan
 from lswm_kernels.recurrence.call import Backward, Forward, Gradients
 from lswm_kernels.runtime import devices
 
-_SAVED_FIELDS = 8  # `Saved` in kernels/tiles.py. A feature's fields lie side by side.
 _AMD_WITH_TF32 = "gfx942"
 _AMD_TOO_OLD = ("gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c")  # the Vega family
 
@@ -46,14 +46,6 @@ def concurrent_rows(device: torch.device, dtype: torch.dtype, heads: int, width:
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype
-
-
-def saved_size(dtype: torch.dtype, heads: int, width: int) -> int:
-    return _SAVED_FIELDS * heads * width
-
-
-def saved_state(saved: Tensor, heads: int, width: int) -> Tensor:
-    return saved.unflatten(-1, (-1, _SAVED_FIELDS))[..., :4].mT
 
 
 def forward(call: Forward) -> Tensor:
@@ -90,18 +82,14 @@ def backward(call: Backward) -> Gradients:
         {"dy": call.dy, "dx": call.dx},
         saved=call.saved,
         control=call.control,
-        tape_errors=tape.errors if tape else None,
-        tape_operands=tape.operands if tape else None,
-        tape_length=tape.errors.shape[2] if tape else 0,
+        tape=tape.planes if tape else None,
+        tape_length=tape.planes.shape[2] if tape else 0,
         first_state=call.state,
         last_dstate=call.dstate,
         first_dstate=first_dstate,
         grad_clip=None if call.grad_clip is None else float(call.grad_clip),
     )
-    if tape is None:
-        return Gradients(first_dstate)
-    dweight, dbias = tape.gradients()
-    return Gradients(first_dstate, dweight.view_as(call.weight), dbias.view_as(call.bias))
+    return Gradients(first_dstate, *(tape.gradients(call) if tape else ()))
 
 
 @functools.cache

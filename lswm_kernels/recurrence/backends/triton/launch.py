@@ -12,6 +12,9 @@ from lswm_kernels.recurrence.backends.triton.kernels import barrier
 from lswm_kernels.recurrence.backends.triton.plan import Arithmetic, Plan, Tiling, plan, shortlist
 from lswm_kernels.runtime.devices import GpuLimits
 
+# Left to itself, ptxas may settle for 64 registers, or move loads up until it spills.
+_PTXAS_OPTIONS = {"maxnreg": 255, "ptx_options": "--register-usage-level=0"}
+
 
 def sweep(
     kernel: Any,
@@ -71,8 +74,7 @@ def _launch(
         # The driver then runs all the programs at once, or refuses the launch.
         launch_cooperative_grid=counters is not None,
         enable_fp_fusion=True,  # Triton 3.9 warns unless told, and 3.10 turns it off
-        # Left to itself, ptxas may settle for 64 registers and spill the rest.
-        **({"maxnreg": 255} if isinstance(limits.arch, int) else {}),
+        **(_PTXAS_OPTIONS if isinstance(limits.arch, int) else {}),
     )
     if counters is not None:
         torch._assert_async(

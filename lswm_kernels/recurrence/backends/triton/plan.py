@@ -14,9 +14,9 @@ Arithmetic = Literal["16-bit", "tf32", "fp32"]
 
 WIDEST = 2**15  # offsets within one matrix are 32-bit
 # Only the tilings that are best for one of these batches are used, so few are ever compiled.
-_TYPICAL_BATCHES = (8, 32, 256, 65536)
-# Elements of a tile: the backward's registers hold the first, and its accumulators the second.
-_TILE_IN_REGISTERS, _LARGEST_TILE = 1024, 4096
+_TYPICAL_BATCHES = (8, 16, 32, 64, 128, 256, 512, 1024, 65536)
+# Elements of a tile: the most with resident weights, and the most at all. Larger ones would spill.
+_SMALL_TILE, _LARGEST_TILE = 1024, 2048
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ class Tiling:
         if self.resident:
             elements = 6 * matrix + max(operands, saved)
         else:
-            elements = max(self.stages * (5 * matrix + operands), saved)
-        return elements * self.itemsize + 1024
+            elements = max(self.stages * (matrix + self.rows * self.depth), saved)
+        return elements * self.itemsize + 2048
 
 
 @dataclass(frozen=True)
@@ -139,16 +139,16 @@ def _candidates(limits: GpuLimits, arithmetic: Arithmetic, width: int) -> Iterat
             warps = min(8, features * rows // (16 * fewest_rows))
             if features < whole and arithmetic != "fp32":
                 warps = max(4, warps)  # the rest would repeat the products, but help to load
-            # A product is unrolled, and beyond these depths it runs out of registers.
-            small = features * rows <= _TILE_IN_REGISTERS
-            deepest_resident, deepest_slice = 512, 128
-            if arithmetic == "fp32":
-                deepest_resident, deepest_slice = 64, 32 if small else 16
+            # Deeper products, or more bytes for a thread to load at once, run out of registers.
+            small, fp32 = features * rows <= _SMALL_TILE, arithmetic == "fp32"
             tiling = Tiling(width, arithmetic, features, rows, whole, warps)
-            if small and whole <= deepest_resident:
+            if small and whole <= (64 if fp32 else 512):
                 yield tiling
-            for depth in (d for d in (128, 64, 32, 16) if d <= min(deepest_slice, whole // 2)):
-                for stages in (2, 1) if amd else (4, 3, 2, 1):
+            slice_bytes = (80 if small else 48) * 32 * warps
+            deepest = min(slice_bytes // (features + rows) // tiling.itemsize, whole // 2)
+            deepest = min(deepest, 32 if small else 16) if fp32 else deepest
+            for depth in (d for d in (128, 64, 32, 16) if d <= max(16, deepest) and d < whole):
+                for stages in (2, 1) if amd else (6, 4, 2, 1):
                     yield replace(tiling, depth=depth, stages=stages)
 
 
@@ -188,18 +188,18 @@ def _cycles(limits: GpuLimits, tiling: Tiling, batch: int, heads: int) -> float:
     """An estimate for one step of the whole batch."""
     tile, size = tiling.features * tiling.rows, tiling.padded_width
     jobs, teams = _jobs(tiling, batch, heads), _concurrent_teams(limits, tiling)
-    cell = tile * (1.5 if tile <= _TILE_IN_REGISTERS else 5)
+    cell = tile * (1.5 if tiling.resident else 3)
     # A tile of under four warps' worth leaves part of the multiprocessor idle.
     products = 6 * size * max(tile, 512) / _MULTIPLY_ADDS_PER_CYCLE[tiling.arithmetic]
-    vectors = 5 * tiling.rows + (0 if tiling.resident else 6 * tiling.features)
+    vectors = 5 * tiling.rows if tiling.resident else 6 * (tiling.rows + tiling.features)
     loads = vectors * size * tiling.itemsize / _L2_BYTES_PER_CYCLE
     if tiling.resident:
         step = cell + loads + products
     else:
-        slices = 2 * size // tiling.depth
+        slices = 6 * size // tiling.depth
         products += loads / 4  # what is loaded is written to shared memory too
         overlapped = (slices * _LOAD_CYCLES + loads + products) / ((tiling.stages + 1) / 2)
-        step = cell + max(loads, products, overlapped) + slices * _SLICE_CYCLES
+        step = cell + max(loads, products, overlapped) + slices * _SLICE_CYCLES + 4 * _LOAD_CYCLES
         weights = min(heads, teams) * 6 * size**2 * tiling.itemsize
         if weights > limits.l2_cache:
             step = math.hypot(step, weights / (_DRAM_BYTES_PER_CYCLE * limits.multiprocessors))

@@ -21,12 +21,14 @@ def lswm_forward(
     TILING: tl.constexpr, ALIGNMENT: tl.constexpr,
 ):  # fmt: skip
     """The strides of x and y count ALIGNMENT elements, and those of `saved` eight."""
+    SCALE: tl.constexpr = tiles.cell_operand_scale(x.dtype.element_ty)
     team, teams, jobs = tiles.share_of_jobs(batch, heads, TILING)
     # Hoisting out of this loop would only hold registers through the inner one.
     for job in tl.range(team, jobs, teams, disable_licm=True):
         tile = tiles.find_tile(job, batch, TILING)
         matrices = products.prepare(weight, tile, TILING)
         biases = _load_biases(bias, tile, TILING)
+        scaled_bias = biases[5] * (1 / SCALE)
         state = tiles.load_state(first_state, tile, heads * TILING.width)
 
         x_at = x + tile.rows * x_row * ALIGNMENT + tile.columns
@@ -61,8 +63,15 @@ def lswm_forward(
             )
             c = cell.next_cell(before.c, af, ai, k, v)
             (ao,) = products.multiply(
-                matrices, products.WO, (c,), biases[5:], exchange, counters, TILING
+                matrices,
+                products.WO,
+                (c * (1 / SCALE),),
+                (scaled_bias,),
+                exchange,
+                counters,
+                TILING,
             )
+            ao *= SCALE
             h = cell.next_hidden(ao, c, q)
 
             state = cell.State(h, c, q, k, v)
@@ -71,7 +80,8 @@ def lswm_forward(
             if y is not None:
                 tl.store(y_at + t * y_step * ALIGNMENT, h, tile.real)
             if saved is not None:
-                fields = tiles.Saved(state.c, state.q, state.k, state.v, u, af, ai, ao)
+                saved_c = tiles.stored_cell(state.c, x.dtype.element_ty)
+                fields = tiles.Saved(saved_c, state.q, state.k, state.v, u, af, ai, ao)
                 tiles.store_stack(saved_at + t * saved_step * 8, fields, tile)
 
         tiles.store_state(last_state, tile, heads * TILING.width, state)

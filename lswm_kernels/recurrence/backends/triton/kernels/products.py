@@ -36,41 +36,50 @@ def multiply(
 
     With one operand too few, the first serves two matrices.
     """
+    MISSING: tl.constexpr = len(sums) - len(operands)
+    SLOT: tl.constexpr = TILING.rows * TILING.padded_width
+    features, weights = matrices
     if TILING.exchanges:
-        SLOT: tl.constexpr = TILING.rows * TILING.padded_width
         team, rows = tiles.team_index(TILING), tl.arange(0, TILING.rows)[None, :]
         slots = exchange + (team * 6 + FIRST) * SLOT
-        own = slots + _offsets(rows, matrices[0], TILING.rows, TILING)
+        own = slots + _offsets(rows, features, TILING.rows, TILING)
         for j in tl.static_range(len(operands)):
             tl.store(own + j * SLOT, operands[j])
-
         barrier.meet(counters, team, TILING.parts, barrier.PATIENCE)
+        if TILING.resident:
+            operands = ()
+            for j in tl.static_range(len(sums) - MISSING):
+                operands += (_load_operand(slots + j * SLOT, 0, TILING),)
 
-        first_slice = _offsets(rows, tl.arange(0, TILING.depth)[:, None], TILING.rows, TILING)
-        for start in range(0, TILING.padded_width, TILING.depth):
-            at, slices = slots + _offsets(0, start, TILING.rows, TILING) + first_slice, ()
-            for j in tl.static_range(len(operands)):
-                # ".cg" reads past L1, which does not see other programs' stores.
-                slices += (tl.load(at + j * SLOT, cache_modifier=".cg"),)
-            sums = _accumulate(matrices, FIRST, start, slices, sums, TILING)
-    else:
-        sums = _accumulate(matrices, FIRST, 0, operands, sums, TILING)
-    return sums
-
-
-@triton.jit
-def _accumulate(matrices, FIRST: tl.constexpr, start, operands, sums, TILING: tl.constexpr):
-    MISSING: tl.constexpr = len(sums) - len(operands)
-    features, weights = matrices
     results = ()
     for j in tl.static_range(len(sums)):
         if TILING.resident:
             matrix = weights[FIRST + j]
+            operand = operands[j - MISSING if j > 0 else 0].to(matrix.dtype)
+            results += (tl.dot(matrix, operand, sums[j], input_precision=TILING.precision),)
         else:
-            matrix = _load_matrix(weights, FIRST + j, features, start, TILING)
-        operand = operands[j - MISSING if j > 0 else 0].to(matrix.dtype)
-        results += (tl.dot(matrix, operand, sums[j], input_precision=TILING.precision),)
+            slot = slots + (j - MISSING if j > 0 else 0) * SLOT
+            results += (_streamed(weights, FIRST + j, features, slot, sums[j], TILING),)
     return results
+
+
+@triton.jit
+def _streamed(head, m, features, slot, total, TILING: tl.constexpr):
+    """Each matrix has its own loop. With several products in one, Triton's warps repeat work."""
+    # The grid's second index is zero. A bound that the compilers knew would have them unroll.
+    for start in range(0, TILING.padded_width + tl.program_id(1), TILING.depth):
+        matrix = _load_matrix(head, m, features, start, TILING)
+        operand = _load_operand(slot, start, TILING)
+        total = tl.dot(matrix, operand, total, input_precision=TILING.precision)
+    return total
+
+
+@triton.jit
+def _load_operand(slot, start, TILING: tl.constexpr):
+    """[depth, rows], from feature `start`. ".cg" reads past L1, which misses others' stores."""
+    rows, features = tl.arange(0, TILING.rows)[None, :], tl.arange(0, TILING.depth)[:, None]
+    corner = slot + _offsets(0, start, TILING.rows, TILING)
+    return tl.load(corner + _offsets(rows, features, TILING.rows, TILING), cache_modifier=".cg")
 
 
 @triton.jit

@@ -66,6 +66,17 @@ def find_tile(job, batch, TILING: tl.constexpr):
 
 
 @triton.jit
+def afresh(tile, stage):
+    """The same tile, for code that must compute its addresses again and not keep them in registers.
+
+    The grid's second index is zero, but the compilers cannot know that.
+    """
+    zero = (stage * tl.program_id(1)).to(tl.int32)
+    features, columns, rows = tile.features + 8 * zero, tile.columns + 8 * zero, tile.rows + zero
+    return Tile(tile.head, features, columns, rows, tile.real_rows, tile.real)
+
+
+@triton.jit
 def load_state(state, tile, size):
     """From [B, 5, size]."""
     at = state + tile.rows * 5 * size + tile.columns
@@ -102,7 +113,22 @@ def pack(fields, dtype: tl.constexpr):
 
 @triton.jit
 def unpack(stack):
-    return Saved(*[field.to(tl.float32) for field in _unstack(stack)])
+    fields = [field.to(tl.float32) for field in _unstack(stack)]
+    c = fields[0] * tl.abs(fields[0]) if stack.dtype == tl.float16 else fields[0]
+    return Saved(c, *fields[1:])
+
+
+# c can pass float16's range. csrc/cuda/recurrence/record.cuh explains these two ways round it.
+
+
+@triton.constexpr_function
+def cell_operand_scale(dtype):
+    return 1024.0 if dtype == tl.float16 else 1.0
+
+
+@triton.jit
+def stored_cell(c, dtype: tl.constexpr):
+    return tl.where(c < 0.0, -1.0, 1.0) * tl.sqrt(tl.abs(c)) if dtype == tl.float16 else c
 
 
 @triton.jit

@@ -1,13 +1,16 @@
-// Hands each thread's operands to every warp of its team, in the layout that tensor cores take.
-//
-// A step has two exchanges, each with its own buffer, and they alternate. Whoever has received from
-// one knows that every warp has sent to it, and so has finished reading the other, which may now be
-// overwritten. One barrier an exchange thus covers both reading too early and writing too early.
+// Hands each thread's operands to every warp of a block or a cluster, through shared memory and in
+// the layout that tensor cores take.
 #pragma once
 
+#include "cuda/recurrence/cluster/tiles.cuh"
 #include "cuda/recurrence/place.cuh"
 
 namespace lswm {
+
+// A team has four seats. With two octets a warp and at most two rows, each row takes two seats'
+// columns instead, so that two lanes share the work of one.
+constexpr int kCopies = kOctets / kFeatures;
+static_assert(kSeats * kCopies == 4);
 
 // Delivers words to every block of the team, which waits for kWords from each thread. In a cluster
 // the words count themselves in, so the wait costs one trip between SMs and no cluster barrier.
@@ -34,7 +37,7 @@ struct alignas(16) Mailbox {
 
   LSWM_DEVICE void await(u32 round) {
     if constexpr (CLUSTER > 1) {
-      if (threadIdx.x == 0) expect_bytes(&counter, kWords * kThreadsPerHead * sizeof(u32));
+      if (threadIdx.x == 0) expect_bytes(&counter, kWords * kTeamThreads * sizeof(u32));
       await_round(&counter, round);
       __syncwarp();
     } else {
@@ -77,7 +80,7 @@ class PairExchange {
   // A warp that stores every second feature then meets each bank once.
   LSWM_DEVICE static u32 swizzled(u32 feature) { return feature ^ (kFeatures == 2 && feature & 8); }
 
-  Words pairs_[kPairs][kWidth][kRows];
+  Words pairs_[kPairs][kWidth][kSeats];
 };
 
 // fp32 operands. They arrive whole, because a vector's scale depends on all of its features. Each
@@ -101,10 +104,10 @@ class SplitExchange {
   LSWM_DEVICE void receive(u32 round) {
     mailbox.await(round);
 #pragma unroll
-    for (int first = 0; first < kOperands * kRows; first += THREADS / 32) {
+    for (int first = 0; first < kOperands * kSeats; first += THREADS / 32) {
       const u32 vector = first + threadIdx.x / 32;
-      const bool all_warps = first + THREADS / 32 <= kOperands * kRows;
-      if (all_warps || vector < kOperands * kRows) split(vector / kRows, vector % kRows);
+      const bool all_warps = first + THREADS / 32 <= kOperands * kSeats;
+      if (all_warps || vector < kOperands * kSeats) split(vector / kSeats, vector % kSeats);
     }
     __syncthreads();
   }
@@ -144,17 +147,12 @@ class SplitExchange {
   }
 
   // The padding moves each row to banks of its own.
-  Vector<u32, 1> whole_[kOperands][kRows][kWidth + 8 * kOctets];
-  f16 parts_[kOperands][kRows][2][kWidth + 8];
+  Vector<u32, 1> whole_[kOperands][kSeats][kWidth + 8 * kOctets];
+  f16 parts_[kOperands][kSeats][2][kWidth + 8];
   float scales_[kOperands][4];
 };
 
 template <int kOperands>
-using Exchange = Select<kSplit, SplitExchange<kOperands>, PairExchange<kOperands>>;
-
-// No block may send before every mailbox is open, nor exit while words are on their way.
-LSWM_DEVICE void sync_team() {
-  if constexpr (CLUSTER > 1) sync_cluster();
-}
+using Exchange = Select<kFp32, SplitExchange<kOperands>, PairExchange<kOperands>>;
 
 }  // namespace lswm

@@ -1,0 +1,133 @@
+// A team of one block, or of one cluster. It runs one job, of up to four rows.
+//
+// Each warp multiplies its own output features by the whole width, so its sums need no further
+// exchange: lane (g, c) receives all six products for feature g of each octet, in seat c.
+#pragma once
+
+#include "cuda/recurrence/cluster/exchange.cuh"
+#include "cuda/recurrence/weights.cuh"
+
+namespace lswm {
+
+static_assert(THREADS * CLUSTER == kTeamThreads);
+
+class Team {
+ public:
+  struct Shared {
+    Exchange<kOperandsIn<kCellPhase>> cell;
+    Exchange<kOperandsIn<kOutputPhase>> output;
+  };
+
+  const Place place;
+
+  template <class Run>
+  LSWM_DEVICE static void each_job(const Sizes&, Run run) {
+    run(blockIdx.x / CLUSTER);
+  }
+
+  LSWM_DEVICE Team(Shared& shared, const Workspace& workspace, const Sizes& sizes, u32 job)
+      : place(sizes, job, threadIdx.x % 4 / kCopies,
+              feature_of(thread() / 32, own_octet(), threadIdx.x % 32 / 4)),
+        shared_(shared),
+        weights_(workspace, place.head, thread()) {
+    if constexpr (kFp32) {
+#pragma unroll
+      for (int m = 0; m < kMatrices; ++m) {
+        LSWM_EACH_FEATURE(j) {
+          scales_[j][m] = load_global(row_scale(workspace, place.head, m, place.feature + j));
+        }
+      }
+    }
+    if constexpr (CLUSTER > 1) {
+      shared.cell.mailbox.open();
+      shared.output.mailbox.open();
+      sync_cluster();  // no block may send before every mailbox is open
+    }
+  }
+
+  template <Phase kPhase>
+  LSWM_DEVICE void send(const Sent<kPhase>& operands) {
+    LSWM_EACH_FEATURE(j) exchange<kPhase>().send(place, j, operands[j]);
+  }
+
+  template <Phase kPhase>
+  LSWM_DEVICE void multiply(int step, Products& products) {
+    constexpr int kCount = kMatricesIn<kPhase>, kOwnBands = kCount / kMatricesPerBand;
+    constexpr int kFirstBand = kFirstPosition<kPhase> / kMatricesPerBand;
+    // An mma waits for the one before it in its chain, so with few bands each has two chains.
+    constexpr int kChains = kOwnBands * kOctets < 4 ? 2 : 1;
+    auto& source = exchange<kPhase>();
+    source.receive(step);
+
+    float sums[kOwnBands][kOctets][kChains][4] = {};
+#pragma unroll
+    for (int n = 0; n < kWidth / 32; ++n) {
+      Vector<u32, 4> columns[kOwnBands];
+#pragma unroll
+      for (int band = 0; band < kOwnBands; ++band) {
+        columns[band] = band < source.kLoads ? source.columns(band, n) : columns[source.kLoads - 1];
+      }
+#pragma unroll
+      for (int k = 2 * n; k < 2 * n + 2; ++k) {
+#pragma unroll
+        for (int band = 0; band < kOwnBands; ++band) {
+          const u32* b = &columns[band].at[k % 2 * 2];
+#pragma unroll
+          for (int octet = 0; octet < kOctets; ++octet) {
+            const Tile tile = weights_.tile(tile_index(k, kFirstBand + band, octet));
+            mma<Half>(sums[band][octet][k % kChains], tile, b[0], b[1]);
+          }
+        }
+      }
+    }
+
+    LSWM_EACH_FEATURE(j) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int band = i / kMatricesPerBand;
+        const auto total = [&](int corner) {
+          const auto of_chain = [&](int chain) {
+            return own_octet() ? sums[band][kOctets - 1][chain][corner]
+                               : sums[band][j][chain][corner];
+          };
+          return kChains == 1 ? of_chain(0) : of_chain(0) + of_chain(kChains - 1);
+        };
+        const Matrix matrix = matrix_at(kFirstPosition<kPhase> + i);
+        if constexpr (kFp32) {
+          // Low by low is below fp32's precision.
+          const float scaled = total(0) + (total(1) + total(2));
+          products[j][matrix] = scaled * scales_[j][matrix] * source.scale(place, band);
+        } else {
+          products[j][matrix] = total(i % 2 ? 3 : 0);
+        }
+      }
+    }
+  }
+
+  // A block must not exit while words are on their way to it, or from it.
+  LSWM_DEVICE void finish(int steps) {
+    if constexpr (CLUSTER > 1) {
+      exchange<kBackward ? kOutputPhase : kCellPhase>().mailbox.await(steps);
+      sync_cluster();
+    }
+  }
+
+ private:
+  LSWM_DEVICE static u32 thread() { return blockIdx.x % CLUSTER * THREADS + threadIdx.x; }
+  LSWM_DEVICE static int own_octet() { return threadIdx.x % kCopies; }  // of its first feature
+
+  template <Phase kPhase>
+  LSWM_DEVICE auto& exchange() {
+    if constexpr (kPhase == kCellPhase) {
+      return shared_.cell;
+    } else {
+      return shared_.output;
+    }
+  }
+
+  Shared& shared_;
+  const Weights<kTiles, kTeamThreads> weights_;
+  float scales_[kFeatures][kMatrices];
+};
+
+}  // namespace lswm

@@ -1,0 +1,41 @@
+// What the launch code specialises a kernel on, and the order of the matrices within a step.
+#pragma once
+
+#include "cuda/recurrence/arithmetic.cuh"
+
+namespace lswm {
+
+using Element = ELEMENT;
+constexpr bool kFp32 = kSame<Element, float>;
+constexpr int kWidth = WIDTH;  // of a head, padded with zeros
+
+// A step has two matrix phases, and a team exchanges operands before each. The forward runs the
+// cell phase first. The backward runs it last, and multiplies deltas by the transposed matrices.
+//
+//   phase    matrices          forward operands      backward operands
+//   cell     Wk, Wv, Wf, Wi    u ss(k), u ss(v), u   the deltas of k, v, f and i
+//   output   Wo, Wq            c, u ss(q)            the deltas of o and q
+enum Phase { kCellPhase, kOutputPhase };
+
+template <Phase kPhase>
+constexpr int kFirstPosition = kPhase == kCellPhase ? 0 : 4;
+template <Phase kPhase>
+constexpr int kMatricesIn = kPhase == kCellPhase ? 4 : 2;
+
+// The matrices in the order of that table.
+LSWM_DEVICE constexpr Matrix matrix_at(int position) {
+  constexpr u32 kOrder = kWk | kWv << 4 | kWf << 8 | kWi << 12 | kWo << 16 | kWq << 20;
+  return Matrix(kOrder >> 4 * position & 15);  // an array would go to local memory
+}
+
+// A lane's share of the 512 bytes of weights that one `mma` multiplies by.
+using Tile = Vector<u32, 4>;
+
+// The device memory that a sweep needs beside its tensors.
+struct Workspace {
+  Tile* tiles;    // [heads, tiles of a thread, threads of a team], written by pack.cu
+  void* extra;    // a cluster's fp32 scales, or a grid's operands
+  u32* counters;  // for a grid's barriers; zero at the launch
+};
+
+}  // namespace lswm
