@@ -34,3 +34,9 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_fresh():
+    """If this fails, run `python docs/make_reference.py`."""
+    maker = runpy.run_path(ROOT / "docs" / "make_reference.py")
+    assert maker["page"]() == maker["PAGE"].read_text("utf-8")
