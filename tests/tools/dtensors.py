@@ -99,9 +99,11 @@ def recurrences(mesh):
         x = distribute_tensor(p.x, mesh, [features])
         _, state = split(x)
         with CommDebugMode() as communication:
-            y, _ = split(x, state)
-            y.backward(x)
+            y, final = split(x, state)
+            torch.autograd.backward([y, *final], [x, *state.detach()])
         assert not communication.get_total_counts()
-        layer(p.x, layer(p.x)[1])[0].backward(p.x)
+        _, state = layer(p.x)
+        y, final = layer(p.x, state)
+        torch.autograd.backward([y, *final], [p.x, *state.detach()])
         for ours, expected in zip(split.parameters(), layer.parameters(), strict=True):
             assert relative_error(ours.grad.full_tensor(), expected.grad) < 1e-11
