@@ -55,7 +55,10 @@ def exporting_to_onnx() -> bool:
 
 
 def stack(tensors: Any, dim: int) -> Tensor:
-    """`torch.stack`, which in torch 2.11 mislabels DTensors that are sharded along `dim`."""
+    """`torch.stack`, which in torch 2.11 mislabels DTensors that are sharded along `dim`.
+
+    The backward of `unbind` stacks too, so index a tensor that may be a DTensor instead.
+    """
     if hasattr(tensors[0], "device_mesh"):
         return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
     return torch.stack(tensors, dim)

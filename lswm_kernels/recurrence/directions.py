@@ -51,7 +51,7 @@ class BothWays:
     def _in_one_sweep(
         self, inputs: Sequence[Tensor], cells: Sequence[Cell], states: Any
     ) -> list[tuple[Tensor, Tensor]]:
-        """The second cell's heads run beside the first's, which on a GPU halves the time.
+        """The second cell's heads run beside the first's, so that a GPU runs both at once.
 
         A cell's parameters are ready only during its call, so one call is made inside the other.
         """

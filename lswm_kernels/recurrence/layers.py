@@ -231,7 +231,7 @@ class LSWM(WithConstants):
         else:
             control = control_of(padding, resets)
         cells = tuple(self.cells)
-        states = [None] * len(cells) if initial is None else initial.unbind()
+        states = [None if initial is None else initial[index] for index in range(len(cells))]
         finals: list[Tensor] = []
         for layer in range(self.num_layers):
             y = nn.functional.dropout(x, self.dropout, self.training) if layer else x
@@ -260,6 +260,6 @@ def _batch_sizes(state: Any, lengths: Any, resets: Any) -> set[int]:
     if isinstance(state, (tuple, list)):
         sizes |= {field.shape[1] for field in state if getattr(field, "ndim", 0) == 3}
     for given in (lengths, resets):
-        if isinstance(given, (Tensor, list, tuple)) and getattr(given, "ndim", 1):
+        if isinstance(given, (list, tuple)) or getattr(given, "ndim", 0) > 0:
             sizes.add(len(given))
     return sizes

@@ -100,7 +100,7 @@ def stacked(state: Sequence[Tensor], shape: tuple[int, ...], x: Tensor) -> Tenso
 def unstacked(state: Tensor) -> LSWMState:
     """[..., 5, D] -> five contiguous fields [..., D] that can be changed or detached in place."""
     if type(state) is not Tensor or torch.compiler.is_compiling():
-        fields = state.unbind(-2)
+        fields = [state.select(state.dim() - 2, index) for index in range(5)]
         return LSWMState(*[field.clone(memory_format=torch.contiguous_format) for field in fields])
     # One copy instead of five. Autograd takes these chunks for separate tensors, not for views,
     # which is safe because they do not overlap.

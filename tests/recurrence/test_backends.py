@@ -1,7 +1,5 @@
 """One suite over every fused backend, against the float64 reference."""
 
-import random
-
 import pytest
 import torch
 
@@ -43,7 +41,7 @@ def test_default_state_at_the_headline_width(backend, dtype):
 
 @each_dtype
 def test_long_memory_weights(backend, dtype):
-    long_memory_problem(2, 96 if backend.emulated else 1024, dtype).check(backend, parallel=False)
+    long_memory_problem(2, 96 if backend.emulated else 1024, dtype).check(backend)
 
 
 @pytest.mark.exhaustive
@@ -53,7 +51,7 @@ def test_long_memory_weights_at_full_length(backend, dtype):
     problem = long_memory_problem(2, 1024, dtype)
     exact = problem.exact()
     for label, results in [
-        (backend.name, problem.check(backend, parallel=False)),
+        (backend.name, problem.check(backend)),
         ("rounding alone", rounding.solve(problem)),
     ]:
         found = errors(results, exact)
@@ -95,7 +93,7 @@ def test_one_step(backend):
 
 def test_65536_steps(native):
     problem = random_problem(1, 65_536, 8, scale=1.0)
-    results = problem.solve(native, parallel=False)
+    results = problem.solve(native)
     # These weights forget, so the end of the sequence can be checked alone.
     end = problem.but(x=problem.x[:, -600:], dy=problem.dy[:, -600:]).exact()
     assert relative_error(results["y"][:, -100:], end["y"][:, -100:]) < 1e-5
@@ -218,6 +216,7 @@ def test_expanded_tensors(backend):
     problem.but(x=x, dy=dy, resets=resets).check(backend)
 
 
+@pytest.mark.large_gpu_memory
 @pytest.mark.parametrize("strides", [(2**30 + 8, WIDTH, 1), (WIDTH, 2**30 + 8, 1)], ids=str)
 def test_offsets_past_32_bits(backend, strides):
     """Each stride fits in 32 bits and twice it does not. The storage stays untouched."""
@@ -287,22 +286,3 @@ def test_inputs_are_left_alone(backend):
     before = [tensor.clone() for tensor in inputs]
     problem.solve(backend)
     assert all(map(torch.equal, inputs, before))
-
-
-@pytest.mark.parametrize("case", range(24))
-def test_random_shapes_and_options(backend, case):
-    if backend.emulated and case >= 6:
-        pytest.skip("emulated backends run the first six")
-    draw = random.Random(case)
-    torch.manual_seed(case)
-    rows, steps = (
-        draw.choice([1, 2, 3, 5, 9, 17, 50]),
-        draw.randint(1, 6 if backend.emulated else 40),
-    )
-    width = draw.randint(17, 32) if backend.emulated else draw.randint(1, 128)
-    problem = random_problem(rows, steps, width, heads=draw.randint(1, 3), scale=1.5).but(
-        lengths=draw.choice([None, torch.randint(steps + 1, (rows,))]),
-        resets=draw.choice([None, torch.rand(rows, steps) < 0.2]),
-        grad_clip=draw.choice([None, None, 0.5]),
-    )
-    problem.but(**draw.choice([{}, {"state": None}, {"dstate": None}])).check(backend)

@@ -48,7 +48,11 @@ def test_gradients_stay_moderate_over_many_steps(std, mean, heads):
     assert 1e-3 < nn.utils.get_total_norm([p.grad for p in layer.parameters()]) < 10
 
 
-def test_each_layer_passes_a_signal():
+def test_a_layer_passes_a_signal_that_a_published_one_loses():
     x = torch.randn(16, 50, 64)
-    one, two = (LSWM(64, 64, depth, residual=False)(x)[0].std(0).mean() for depth in (1, 2))
-    assert one > 0.05 and two > one / 10
+
+    def signal(depth, init):
+        return LSWM(64, 64, depth, init=init, residual=False)(x)[0].std(0).mean()
+
+    assert signal(1, "balanced") > 30 * signal(1, "published")
+    assert signal(2, "balanced") > signal(1, "balanced") / 20

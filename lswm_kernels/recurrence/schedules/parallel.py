@@ -164,7 +164,7 @@ class Comparison:
 
     Each element of the carry is held to its own size, because a weight can magnify a small one. A
     value may pass through zero, so that size is its largest over the last few comparisons, and the
-    runs must agree at all of those. A value that is tiny for a while thus either shows its error
+    runs must agree at all of those. A value that is tiny for a while either shows its difference
     against its tiny size, or was already right when it was large.
     """
 
