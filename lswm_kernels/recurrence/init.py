@@ -27,10 +27,8 @@ def initialise(init: str, weight: Tensor, bias: Tensor) -> None:
 
 def input_gain(init: str, layer: int) -> float:
     """The factor on a cell's input, which must stand out against the h and c added to it."""
-    if init != "balanced":
-        return 1.0
-    # With 3 or more on the upper layers, SGD at a high rate drives them into chaos.
-    return 2.0 if layer else 3.0
+    # The upper layers get none: with 2 or more, SGD at a high rate can drive them into chaos.
+    return 3.0 if init == "balanced" and layer == 0 else 1.0
 
 
 def bias_offset(init: str, shape: torch.Size, layer: int) -> Tensor | None:
