@@ -55,4 +55,4 @@ def test_a_layer_passes_a_signal_that_a_published_one_loses():
         return LSWM(64, 64, depth, init=init, residual=False)(x)[0].std(0).mean()
 
     assert signal(1, "balanced") > 30 * signal(1, "published")
-    assert signal(2, "balanced") > signal(1, "balanced") / 20
+    assert signal(2, "balanced") > 30**2 * signal(2, "published")
