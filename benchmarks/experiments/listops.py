@@ -130,6 +130,6 @@ def figures(runs: Runs) -> dict[str, Figure]:
             steps, accuracies = zip(*run["validation"].items(), strict=True)
             label = variant if run["seed"] == 0 else None
             panel.plot([int(step) for step in steps], accuracies, f"C{index}", label=label)
-    panel.set(xlabel="step", ylabel="validation accuracy, each seed")
+    panel.set(xlabel="step", ylabel="validation accuracy, each seed", ylim=(0, 0.7))
     panel.legend(loc="lower right")
     return {"listops": figure}
