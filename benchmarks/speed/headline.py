@@ -17,8 +17,10 @@ class Bar(NamedTuple):
 
 
 def bars(suites: list[dict[str, Any]]) -> list[Bar]:
+    """The recurrence's come first."""
     cases = (case for record in suites for case in record["cases"] if case["headline"])
-    return [bar for case in cases if (bar := _bar(case))]
+    found = [bar for case in cases if (bar := _bar(case))]
+    return sorted(found, key=lambda bar: not bar.label.startswith("lswm"))
 
 
 def _bar(case: dict[str, Any]) -> Bar | None:

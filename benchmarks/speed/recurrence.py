@@ -26,22 +26,22 @@ _SHAPES = {
         Shape(BF16, 32, 4096, 1, 128),
         Shape(BF16, 16, 4096, 6, 128),
         Shape(FP32, 32, 4096, 1, 128),
-        Shape(BF16, 16, 1024, 1, 512),
-        Shape(BF16, 16, 1024, 1, 1024),
+        *(Shape(BF16, 16, 1024, 1, width) for width in (512, 768, 1024, 2048)),
+        Shape(BF16, 128, 512, 1, 1024),
     ],
 }
 # The sweep over widths: rows, steps and the widths.
 _SWEEPS = {
     "smoke": (2, 8, (1, 16)),
     "cpu": (32, 64, (1, 16, 64, 256, 1024)),
-    "cuda": (16, 128, (1, 16, 64, 256, 512, 768, 1024, 2048, 4096)),
+    "cuda": (16, 128, (1, 16, 64, 256, 1024, 4096)),
 }
 
 
 def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
     kind = "smoke" if smoke else device.type
-    for shape in _SHAPES[kind]:
-        for backward in (True, False):
+    for index, shape in enumerate(_SHAPES[kind]):
+        for backward in (True,) if kind == "cuda" and index > 0 else (True, False):
             yield _headline_case(run.Inputs.random(shape, device, backward))
     yield _single_step(device)
     rows, steps, widths = _SWEEPS[kind]

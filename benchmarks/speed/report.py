@@ -84,6 +84,10 @@ def _draw_curves(time: Axes, memory: Axes, cases: list[Record]) -> None:
         style = {"marker": "o", "markersize": 3, "color": f"C{index}", "label": name}
         for axes, points in ((time, seconds[name]), (memory, mebibytes[name])):
             axes.loglog(list(points), list(points.values()), **style)
+    ticks = sorted(case["curve"][1] for case in cases)
+    for axes in (time, memory):
+        axes.set_xticks(ticks, [f"{x:,}" for x in ticks], fontsize=8)
+        axes.set_xticks([], minor=True)
     time.set_ylabel("seconds")
     memory.set_ylabel("peak memory, MiB (1 at least)")
     time.legend(fontsize=8, frameon=False)
