@@ -7,7 +7,8 @@ from lswm_kernels.recurrence import backends
 
 BF16, FP32 = torch.bfloat16, torch.float32
 # Ragged sizes, so that every mask matters.
-_RECURRENCES = [(BF16, 128), (FP32, 128), (BF16, 250), (BF16, 23), (FP32, 515)]  # and width
+_RECURRENCES = [(BF16, 23), (BF16, 128), (FP32, 128), (BF16, 250)]  # a dtype and a width
+_RECURRENCES += [(BF16, 500), (BF16, 515), (FP32, 515)]  # a large cluster, and grids
 _CONVOLUTIONS = [
     (BF16, 61, 61),
     (BF16, 2048, 2048),

@@ -23,7 +23,7 @@ def bits_per_byte(output):
 def test_train_learns_more_than_letter_frequencies(model, capsys):
     assert main(["train", "--model", model, "--steps", "150", *SMALL]) == 0
     output = capsys.readouterr().out
-    assert f"backend: {'cpu' if model == 'lswm' else 'torch'} on cpu" in output
+    assert "backend: cpu on cpu" in output
     assert all(part in output for part in ("tokens per second", "speed-up", "sample"))
     chances = Text(None, 24).validation.bincount() / len(Text(None, 24).validation)
     assert bits_per_byte(output) < torch.special.entr(chances).sum() / math.log(2) - 0.5

@@ -16,6 +16,9 @@ struct OwnSkips {
   i64 piece_levels;  // in the three-pass form, each of a filter's pieces counts as a filter
 };
 
+// The largest transform fills the registers, and so does the middle pass of the three-pass form.
+constexpr bool kCrowded = LOG_SIZE == 14 || Framing::FRAMING == Framing::kWhole;
+
 struct Item {
   const Windows& windows;
   u32 filters, parts, index;
@@ -39,11 +42,11 @@ struct Item {
     SpectrumShare(spectra, filter, team().thread).multiply<kConjugate>(x, skip);
   }
 
-  // The same item, for use after its `transforms`-th transform. The largest transform leaves no
+  // The same item, for use after its `transforms`-th transform. A crowded kernel has no
   // registers to hold addresses, so there they are worked out again. An index's top bits are 0,
   // and adding them keeps the compiler from seeing that it has done this work before.
   LSWM_DEVICE Item after(int transforms) const {
-    return {windows, filters, parts, index + (LOG_SIZE == 14 ? index >> (31 - transforms) : 0)};
+    return {windows, filters, parts, index + (kCrowded ? index >> (31 - transforms) : 0)};
   }
 };
 

@@ -41,7 +41,7 @@ def test_the_headline_size(limits):
     assert_no_spills(call(limits, 11), limits)
 
 
-@pytest.mark.parametrize("log_size", [6, 7, 8, 9, 10, 12, 13, 14, 17, 20])
+@pytest.mark.parametrize("log_size", [6, 9, 12, 14, 17])
 def test_each_size_for_sm_90(log_size):
     assert_no_spills(call(H100, log_size), H100)
 

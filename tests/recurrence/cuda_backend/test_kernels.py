@@ -181,6 +181,17 @@ def test_holding_between_steps_changes_nothing(running, variant):
     assert_same_bits(held | {name: held[name][:, runs] for name in ("y", "dx", "saved")}, plain)
 
 
+def test_the_state_can_be_read_back_from_float16_records(running):
+    variant = Variant(H100, float16, 64, 4)
+    problem = problem_for(variant, 2)
+    problem.state[1][:, ::2] *= 1e6
+    with running(variant) as backend:
+        results = sweep_forward(problem.to(float16, backend.device))
+    found, state = cuda.saved_state(results["saved"][:, -1], 1, 64), results["state"][:, 1:]
+    assert state.abs().max() > 1e5
+    torch.testing.assert_close(found, state, rtol=2e-3, atol=1e-6)
+
+
 @pytest.mark.parametrize("variant", [HEADLINE, FULL, STREAMED_FP32], ids=str)
 def test_slices_at_odd_addresses_are_filled_and_nothing_else(running, variant):
     width, rows = variant.width - 3, variant.rows

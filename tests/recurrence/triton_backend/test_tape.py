@@ -1,5 +1,6 @@
 """The GEMMs that turn a backward sweep's tape into weight gradients."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
@@ -34,3 +35,13 @@ def test_bmm_is_asked_for_fp32_only_where_its_library_can(monkeypatch, library, 
     preferred = getattr(torch._C._BlasBackend, library)
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda: preferred)
     assert _sums_in_fp32(SimpleNamespace(dtype=torch.bfloat16, is_cuda=True)) == mixed
+
+
+def test_the_call_that_sums_16_bits_into_fp32(monkeypatch):
+    """Only a GPU computes it, but the meta device checks its arguments."""
+    monkeypatch.setattr("lswm_kernels.recurrence.backends.tape._sums_in_fp32", lambda _: True)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    saved = torch.empty(3, 2000, 8 * 5, dtype=torch.bfloat16, device="meta")
+    call = Backward(saved, torch.empty(6, 5, 5), torch.empty(6, 5), None, None)
+    weight, bias = Tape(saved, heads=1, width=8).gradients(call)
+    assert (weight.shape, bias.shape, weight.dtype) == ((6, 5, 5), (6, 5), torch.float32)
