@@ -61,7 +61,7 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
 def _trained(text: Text, width: int, steps: int, device: torch.device) -> ByteModel:
     model, generator = ByteModel("lswm", width, 1, _CONTEXT).to(device), torch.Generator()
     windows = (text.training_windows(16, generator) for _ in range(steps))
-    train(model, ((rows[:, :-1], rows[:, 1:]) for rows in windows), Recipe(steps, lr=1e-2))
+    train(model, ((rows[:, :-1], rows[:, 1:]) for rows in windows), Recipe(steps, lr=4e-3))
     return model
 
 

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--layers", Recipe.layers, "layers"),
     ]:
         add(flag, type=options.count, metavar="N", help=f"{meaning} (default: {default})")
-    add("--lr", type=options.rate, help="peak learning rate (default: 0.01, less above width 128)")
+    add("--lr", type=options.rate, help="peak learning rate (default: 0.01, less when wide)")
     options.add_device(parser)
     add("--backend", help="(default: the fastest)")
     add("--bf16", action="store_true", default=None, help="train under bfloat16 autocast")

@@ -43,9 +43,14 @@ class Recipe:
 
     def lr_at(self, step: int) -> float:
         """For the first step, `step` is 1."""
-        # A wider cell turns chaotic sooner, since each step of Adam moves more weights a row.
-        peak = self.lr or 1e-2 * min(1, 128 / self.width) ** 1.5
+        peak = self.lr or self._default_lr()
         return peak * min(step / _WARM_UP_STEPS, 1, math.sqrt(_STEPS_AT_PEAK / step))
+
+    def _default_lr(self) -> float:
+        if self.model == "lswm":
+            # A wider cell turns chaotic at a lower rate: width 128 can at 0.01.
+            return min(1e-2, 0.5 / self.width)
+        return 1e-2 * min(1, 128 / self.width) ** 1.5
 
 
 class Run:
