@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks import records
 from benchmarks.experiments.lswm1 import LSWM1Encoder
-from benchmarks.experiments.rivals import TorchEncoder
+from benchmarks.experiments.rivals import TorchEncoder, default_encoder
 from benchmarks.experiments.settings import Measurements, Runs, Settings, Variants
 from benchmarks.experiments.summary import panels, plot_accuracy_by_length, with_interval
 from benchmarks.experiments.training import (
@@ -36,10 +36,11 @@ TEST_PAIRS = (12, 25, 50, 200, 1000)
 ROWS = 32
 
 # Each encoder's width brings it nearest to the article's 101,632 parameters. Its learning rate is
-# the better of 3e-3 and 1e-2 on validation chains of the training lengths; the two inits share one.
+# the better of 3e-3 and 1e-2 on validation chains of the training lengths. The default init takes
+# the published one's.
 MODELS: dict[str, tuple[Callable[[int, int], nn.Module], int, float]] = {
-    "LSWM 2.0": (LSWMEncoder, 128, 3e-3),
-    "LSWM 2.0, long_memory": (partial(LSWMEncoder, init="long_memory"), 128, 3e-3),
+    "LSWM, default": (default_encoder, 128, 3e-3),
+    "LSWM, published": (LSWMEncoder, 128, 3e-3),
     "LSWM 1.0": (partial(LSWM1Encoder, lwm=True), 156, 1e-2),
     "LSWM 1.0, no LWM": (partial(LSWM1Encoder, lwm=False), 156, 1e-2),
     "GRU": (partial(TorchEncoder, nn.GRU), 128, 1e-2),
@@ -89,19 +90,13 @@ def _run(
 def tables(runs: Runs) -> str:
     first = next(iter(runs.values()))[0]
     shortest, *_, longest = first["inserted"]
-    columns = [(query, length) for query in QUERIES for length in (shortest, longest)]
+    columns = [("inserted", shortest), ("inserted", longest), ("last", longest)]
     header = [f"{query.capitalize()}, {int(length):,} tokens" for query, length in columns]
     rows = [
-        [
-            variant,
-            f"{seeds[0]['parameters']:,}",
-            *(with_interval([run[query][length] for run in seeds]) for query, length in columns),
-            f"{sum(run['seconds'] for run in seeds) / len(seeds):.1f}",
-        ]
+        [variant, *(with_interval([run[query][n] for run in seeds]) for query, n in columns)]
         for variant, seeds in runs.items()
     ]
-    rows.append(["Chance", "", *[f"{1 / ENTITIES:.1%}"] * len(columns), ""])
-    return records.table(["Model", "Parameters", *header, "Training, CPU s"], rows)
+    return records.table(["Model", *header], rows)
 
 
 def figures(runs: Runs) -> dict[str, Figure]:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from benchmarks import records
-from benchmarks.experiments.rivals import TorchEncoder, chrono_init
+from benchmarks.experiments.rivals import TorchEncoder, chrono_init, default_encoder
 from benchmarks.experiments.settings import Measurements, Runs, Settings, Variants
 from benchmarks.experiments.summary import panels, plot_accuracy_by_length, with_interval
 from benchmarks.experiments.training import (
@@ -66,12 +66,25 @@ class Curriculum:
 
 def variants(settings: Settings) -> Variants:
     lswm = partial(LSWMEncoder, VOCABULARY, WIDTH)
-    # The embeddings' learning rates were chosen on validation data: 0.2 ruins the published init.
+    long_memory = partial(lswm, init="long_memory")
+    default = partial(default_encoder, VOCABULARY, WIDTH)
+    # The learning rate, and the embedding's, were chosen on validation data. The default init takes
+    # the published one's.
     return {
-        "LSWM, long_memory": partial(_run, settings, partial(lswm, init="long_memory"), 0.2),
-        "LSWM, published": partial(_run, settings, partial(lswm, init="published"), 0.01),
-        "LSTM, chrono": partial(_run, settings, _chrono_lstm, 0.2),
+        "LSWM, the recipe": partial(_run, settings, _with_easier_gates, 3e-3, 0.2),
+        "LSWM, long_memory": partial(_run, settings, long_memory, 3e-3, 0.2),
+        "LSWM, default": partial(_run, settings, default, 0.01, 0.01),
+        "LSWM, published": partial(_run, settings, lswm, 0.01, 0.01),
+        "LSTM, chrono": partial(_run, settings, _chrono_lstm, 0.01, 0.2),
     }
+
+
+@torch.no_grad()
+def _with_easier_gates() -> nn.Module:
+    """`long_memory` keeps its input gates' weights small for the sake of bf16; fp32 need not."""
+    encoder = LSWMEncoder(VOCABULARY, WIDTH, init="long_memory")
+    encoder.lswm.cells[0].weight[1] *= 3
+    return encoder
 
 
 def _chrono_lstm() -> nn.Module:
@@ -80,10 +93,12 @@ def _chrono_lstm() -> nn.Module:
     return encoder
 
 
-def _run(settings: Settings, encoder: Callable[[], nn.Module], embedding_lr: float) -> Measurements:
+def _run(
+    settings: Settings, encoder: Callable[[], nn.Module], lr: float, embedding_lr: float
+) -> Measurements:
     model = nn.Sequential(encoder(), nn.Linear(WIDTH, NEEDLES)).to(settings.device)
     curriculum, tokens = Curriculum(), settings.budget(5_000_000, 5_000)
-    recipe = Recipe(tokens, lr=1e-2, unit="token", embedding_lr=embedding_lr, betas=(0.9, 0.95))
+    recipe = Recipe(tokens, lr, unit="token", embedding_lr=embedding_lr, betas=(0.9, 0.95))
     history = train(model, curriculum, recipe, curriculum.observe)
     lengths = list(TEST_ROWS)[: settings.size(len(TEST_ROWS), 3)]
     tests = {n: _test(model, n, settings.size(TEST_ROWS[n], 5)) for n in lengths}
@@ -110,16 +125,19 @@ def _test(model: nn.Module, length: int, rows: int) -> tuple[float, float]:
 
 
 def tables(runs: Runs) -> str:
-    rows = []
-    for length in HEADLINE_LENGTHS:
-        for variant, seeds in runs.items():
-            if length in seeds[0]["accuracy"]:
-                accuracies = [run["accuracy"][length] for run in seeds]
-                solved = f"{sum(accuracy >= SOLVED for accuracy in accuracies)} of {len(seeds)}"
-                far = with_interval([run["far_accuracy"][length] for run in seeds])
-                rows.append([f"{int(length):,}", variant, solved, with_interval(accuracies), far])
-    header = ["Tokens", "Model", f"Seeds at {SOLVED:.0%}", "Accuracy", "Needle in the first fifth"]
-    return records.table(header, rows)
+    lengths = [n for n in HEADLINE_LENGTHS if n in next(iter(runs.values()))[0]["accuracy"]]
+
+    def cells(seeds: list[Measurements], length: str) -> list[str]:
+        accuracies = [run["accuracy"][length] for run in seeds]
+        solved = sum(accuracy >= SOLVED for accuracy in accuracies)
+        return [with_interval(accuracies), f"{solved} of {len(seeds)}"]
+
+    header = [title for n in lengths for title in (f"{int(n):,} tokens", f"Seeds at {SOLVED:.0%}")]
+    rows = [
+        [variant, *(cell for length in lengths for cell in cells(seeds, length))]
+        for variant, seeds in runs.items()
+    ]
+    return records.table(["Model", *header], rows)
 
 
 def figures(runs: Runs) -> dict[str, Figure]:

@@ -5,7 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from lswm_kernels import LSWM, LSWMEncoder
+
 Layer = Callable[..., nn.Module]  # takes nn.LSTM's arguments
+
+
+def default_encoder(vocabulary: int, width: int) -> LSWMEncoder:
+    """With the defaults of `LSWM` in place of the encoder's own, which are the published ones."""
+    encoder = LSWMEncoder(vocabulary, width)
+    encoder.lswm = LSWM(width)
+    return encoder
 
 
 class OutputsOf(nn.Module):

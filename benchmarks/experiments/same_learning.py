@@ -14,8 +14,9 @@ from benchmarks.experiments.training import Recipe, train
 from lswm_kernels.cli.models import ByteModel
 
 SEEDS = 1
-WIDTH, LR = 128, 1e-2
-MODELS = {"LSWM": ("lswm", 16, 128), "LongConv": ("longconv", 4, 1024)}  # kind, rows, context
+WIDTH = 128
+# kind, rows, context, learning rate
+MODELS = {"LSWM": ("lswm", 16, 128, 4e-3), "LongConv": ("longconv", 4, 1024, 1e-2)}
 BACKENDS = {"fused": None, "reference": "reference"}
 
 
@@ -28,19 +29,20 @@ def variants(settings: Settings) -> Variants:
 
 
 def _run(
-    settings: Settings, kind: str, rows: int, context: int, backend: str | None
+    settings: Settings, kind: str, rows: int, context: int, lr: float, backend: str | None
 ) -> Measurements:
     context = settings.size(context, 32)
     text = load_text(settings, context)
     # A first, discarded model keeps compilation and the allocator's growth off the clock.
     for steps in (2, settings.budget(200, 10)):
         model = ByteModel(kind, WIDTH, 1, context, backend=backend).to(settings.device)
-        history = train(model, training_batches(text, rows), Recipe(steps, LR, kernel_lr=LR))
+        history = train(model, training_batches(text, rows), Recipe(steps, lr, kernel_lr=lr))
+    # CPU time, unlike wall time, leaves out what other programs take.
+    on_cpu = settings.device.type == "cpu"
     return {
         "test": held_out_bits(model, text, settings)["test"],
-        "cores_used": history[-1].cpu_seconds / history[-1].seconds,
         "bits": [step.loss * BITS_PER_NAT for step in history],
-        "seconds": [round(step.seconds, 4) for step in history],
+        "seconds": [round(step.cpu_seconds if on_cpu else step.seconds, 4) for step in history],
     }
 
 
@@ -80,7 +82,7 @@ def figures(runs: Runs) -> dict[str, Figure]:
     for panel, (name, fused, reference) in zip(by_time, _pairs(runs), strict=False):
         for path, run in (("fused", fused), ("reference", reference)):
             panel.plot(run["seconds"], run["bits"], linewidth=1, label=path)
-        panel.set(title=name, xlabel="wall time, s", ylabel="training loss, bits per byte")
+        panel.set(title=name, xlabel="seconds", ylabel="training loss, bits per byte")
         panel.legend(frameon=False)
         color = f"C{2 + len(by_step.lines)}"
         by_step.plot(loss_gaps(fused, reference), ".", markersize=3, color=color, label=name)

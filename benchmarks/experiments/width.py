@@ -6,35 +6,28 @@ from functools import partial
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
-from torch import Tensor, nn
+from torch import nn
 
 from benchmarks import records
 from benchmarks.experiments.language import held_out_bits, load_text, training_batches
+from benchmarks.experiments.rivals import OutputsOf
 from benchmarks.experiments.settings import Measurements, Runs, Settings, Variants
-from benchmarks.experiments.summary import panels, with_interval
+from benchmarks.experiments.summary import panels
 from benchmarks.experiments.training import Recipe, parameter_count, train
 from lswm_kernels.cli.models import ByteModel
 
 SEEDS = 2
 ROWS, CONTEXT, HEAD_WIDTH = 16, 64, 32
-ONE_HEAD, HEADS, LONG_MEMORY, LSTM = (
-    "LSWM",
-    f"LSWM, heads of {HEAD_WIDTH}",
-    "LSWM, long_memory",
-    "LSTM",
-)
-
+DEFAULT, PUBLISHED, LSTM = "LSWM, default", "LSWM, published", "LSTM"
+HEADS = f"LSWM, published, heads of {HEAD_WIDTH}"
 WIDTHS = {
-    ONE_HEAD: (32, 64, 128, 256),
+    DEFAULT: (32, 64, 128, 256),
+    PUBLISHED: (32, 64, 128, 256),
     HEADS: (64, 128, 256),
-    LONG_MEMORY: (128,),
     LSTM: (32, 64, 128, 256),
 }
-
-
-class LSTMBody(nn.LSTM):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x)[0]
+# These diverge at the learning rate that the others' rule gives them.
+LOWER_RATES = {(DEFAULT, 128): 4e-3, (DEFAULT, 256): 2e-3, (PUBLISHED, 256): 3e-3}
 
 
 def variants(settings: Settings) -> Variants:
@@ -48,12 +41,11 @@ def variants(settings: Settings) -> Variants:
 def _run(settings: Settings, family: str, width: int) -> Measurements:
     text = load_text(settings, CONTEXT)
     heads = width // HEAD_WIDTH if family == HEADS else 1
-    init = "long_memory" if family == LONG_MEMORY else "published"
-    model = ByteModel("lswm", width, 1, CONTEXT, heads=heads, init=init)
+    options = {} if family == DEFAULT else {"init": "published", "input_limit": None}
+    model = ByteModel("lswm", width, 1, CONTEXT, heads=heads, **options)
     if family == LSTM:
-        model.body = LSTMBody(width, width, batch_first=True)
-    # 0.02 for a fan-in of 32, and 0.01 for 128. One LSWM head of 256 diverges under that rule.
-    lr = 3e-3 if (family, width) == (ONE_HEAD, 256) else 0.02 * (32 * heads / width) ** 0.5
+        model.body = OutputsOf(nn.LSTM(width, width, batch_first=True))
+    lr = LOWER_RATES.get((family, width), 0.02 * (32 * heads / width) ** 0.5)
     recipe = Recipe(settings.budget(1000, 2), lr)
     history = train(model.to(settings.device), training_batches(text, ROWS), recipe)
     return {
@@ -66,39 +58,33 @@ def _run(settings: Settings, family: str, width: int) -> Measurements:
     }
 
 
+def _families(runs: Runs) -> dict[str, dict[int, list[Measurements]]]:
+    families = defaultdict(dict)
+    for seeds in runs.values():
+        families[seeds[0]["family"]][seeds[0]["width"]] = seeds
+    return families
+
+
+def _bits(seeds: list[Measurements]) -> float:
+    return statistics.fmean(run["test"] for run in seeds)
+
+
 def tables(runs: Runs) -> str:
-    header = [
-        "Layer",
-        "Width",
-        "Parameters",
-        "In the layer",
-        "Test bits per byte",
-        "Training, CPU s",
-    ]
+    widths = WIDTHS[DEFAULT]
     rows = [
-        [
-            seeds[0]["family"],
-            seeds[0]["width"],
-            f"{seeds[0]['parameters']:,}",
-            f"{seeds[0]['recurrent_parameters']:,}",
-            with_interval([run["test"] for run in seeds], ".3f"),
-            f"{statistics.fmean(run['seconds'] for run in seeds):.0f}",
-        ]
-        for seeds in runs.values()
+        [family, *(f"{_bits(results[w]):.2f}" if w in results else "" for w in widths)]
+        for family, results in _families(runs).items()
     ]
-    return records.table(header, rows)
+    return records.table(["Layer", *(f"Width {width}" for width in widths)], rows)
 
 
 def figures(runs: Runs) -> dict[str, Figure]:
-    families = defaultdict(list)
-    for seeds in runs.values():
-        families[seeds[0]["family"]].append(seeds)
     figure, axes = panels(2, sharey=True)
     counts = {"parameters": "all parameters", "recurrent_parameters": "parameters in the layer"}
     for panel, (count, label) in zip(axes, counts.items(), strict=True):
-        for family, widths in families.items():
-            sizes = [seeds[0][count] for seeds in widths]
-            bits = [statistics.fmean(run["test"] for run in seeds) for seeds in widths]
+        for family, results in _families(runs).items():
+            sizes = [seeds[0][count] for seeds in results.values()]
+            bits = [_bits(seeds) for seeds in results.values()]
             panel.loglog(sizes, bits, marker="o", markersize=4, label=family)
         panel.set_xlabel(label)
         panel.xaxis.set_minor_formatter(NullFormatter())

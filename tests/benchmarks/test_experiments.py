@@ -59,7 +59,7 @@ def test_fused_and_reference_paths_learn_alike(smoke):
         assert same_learning.loss_gaps(fused, reference).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["same-learning", "multi-hop", "needle", "width"])
+@pytest.mark.parametrize("name", ["drop-in", "same-learning", "multi-hop", "needle", "width"])
 def test_the_docs_show_the_stored_results(name):
     experiment = pytest.importorskip(f"benchmarks.experiments.{name.replace('-', '_')}")
     tables = experiment.tables(records.load(records.RESULTS / f"{name}.json")["runs"])
@@ -67,7 +67,7 @@ def test_the_docs_show_the_stored_results(name):
 
 
 def test_a_resumed_experiment_equals_an_unbroken_one(smoke):
-    only = ("--only", "LSWM, width 32")
+    only = ("--only", "LSWM, default, width 32")
     whole = smoke("width", *only, "--seeds", "2")[only[1]]
     (first,) = smoke("width", *only)[only[1]]
     resumed = smoke("width", *only, "--seeds", "2", "--resume")[only[1]]
@@ -92,7 +92,7 @@ def test_mistakes_are_named(options, message, smoke, capsys):
 
 
 def test_redoing_one_variant_keeps_the_others_and_where_they_ran(smoke, tmp_path, monkeypatch):
-    kept, redone = "LSTM, width 32", "LSWM, width 32"
+    kept, redone = "LSTM, width 32", "LSWM, default, width 32"
     before, here = smoke("width", "--only", kept, redone), records.environment(torch.device("cpu"))
     monkeypatch.setattr(records, "environment", lambda device: here | {"hardware": "another"})
     assert smoke("width", "--only", redone)[kept] == before[kept]
@@ -102,7 +102,7 @@ def test_redoing_one_variant_keeps_the_others_and_where_they_ran(smoke, tmp_path
 
 
 def test_resuming_under_other_settings_is_refused(smoke, capsys):
-    smoke("width", "--only", "LSWM, width 32")
+    smoke("width", "--only", "LSWM, default, width 32")
     with pytest.raises(SystemExit):
         smoke("width", "--resume", "--scale", "2")
     assert "its scale is 1.0, not 2.0" in capsys.readouterr().err
@@ -166,7 +166,7 @@ def test_the_curriculum_advances_only_on_success():
 
 
 def test_the_needle_recipe_learns_within_seconds(smoke):
-    (run,) = smoke("needle", "--scale", "60", "--only", "LSWM, long_memory")["LSWM, long_memory"]
+    (run,) = smoke("needle", "--scale", "60", "--only", "LSWM, the recipe")["LSWM, the recipe"]
     assert "512" in run["tokens_to_reach"] and run["accuracy"]["128"] >= 0.8
 
 
