@@ -44,7 +44,7 @@ FAULTS = {
         "if (r >= step.live_rows) return;",
         "return;",
         COMMON_SUITE,
-        "cpu",
+        "cpu and padding",
     ),
     "triton: dropped mask": Fault(
         f"{TRITON}/tiles.py",

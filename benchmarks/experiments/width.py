@@ -27,7 +27,7 @@ WIDTHS = {
     LSTM: (32, 64, 128, 256),
 }
 # These diverge at the learning rate that the others' rule gives them.
-LOWER_RATES = {(DEFAULT, 128): 4e-3, (DEFAULT, 256): 2e-3, (PUBLISHED, 256): 3e-3}
+LOWER_RATES = {(DEFAULT, 256): 3e-3, (PUBLISHED, 256): 3e-3}
 
 
 def variants(settings: Settings) -> Variants:

@@ -71,7 +71,7 @@ class LSWM(WithConstants):
         batch_first: bool = True,
         init: str = "balanced",
         residual: bool = True,
-        input_limit: float | None = 1.2,
+        input_limit: float | None = 0.7,
         backend: str | None = None,
         parallel: bool | None = False,
         recompute: bool = False,

@@ -126,6 +126,12 @@ def test_lengths_with_nan_padding(backend, dtype):
     assert torch.equal(results["dc"][0], problem.dstate[1][0])
 
 
+def test_padding_adds_nothing_to_the_weights_gradients(native):
+    """As rows join, the backward lays its tape out anew, so padding meets earlier steps' values."""
+    lengths = torch.tensor([3, 300, 10, 200, 40, 120])
+    random_problem(6, 300, WIDTH, scale=1.0).but(lengths=lengths).check(native)
+
+
 @each_dtype
 def test_resets(backend, dtype):
     resets = torch.tensor([[1, 0, 0, 1, 0], [0, 1, 1, 0, 0], [0, 0, 0, 0, 1], [0, 0, 0, 1, 0]])

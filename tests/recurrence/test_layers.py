@@ -38,7 +38,7 @@ def by_hand(layer, x, state=None):
             u = x if cell.projection is None else cell.projection(x)
             heads = (u * cell.input_scale[0]).unflatten(1, (layer.heads, -1))
             mean_square = heads.square().mean(2, keepdim=True)
-            u = (heads / (1 + mean_square / 1.2**2).sqrt()).flatten(1)
+            u = (heads / (1 + mean_square / 0.7**2).sqrt()).flatten(1)
             before = None if state is None else list(state[:, first + back, None])
             flip = [0] if back else []
             inputs = (u.flip(flip)[None], cell.weight, cell.bias + cell.offset, before)

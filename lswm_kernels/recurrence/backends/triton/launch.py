@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from triton import OutOfResources
 
+from lswm_kernels._torch_compat import assert_on_device
 from lswm_kernels.recurrence.backends.triton.kernels import barrier
 from lswm_kernels.recurrence.backends.triton.plan import Arithmetic, Plan, Tiling, plan, shortlist
 from lswm_kernels.runtime.devices import GpuLimits
@@ -77,7 +78,7 @@ def _launch(
         **(_PTXAS_OPTIONS if isinstance(limits.arch, int) else {}),
     )
     if counters is not None:
-        torch._assert_async(
+        assert_on_device(
             counters.max() < barrier.ABANDONED.value,
             "lswm: a Triton program gave up waiting for its team, so the results are invalid",
         )
