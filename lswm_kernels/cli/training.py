@@ -48,7 +48,7 @@ class Recipe:
 
     def _default_lr(self) -> float:
         if self.model == "lswm":
-            # A wider cell turns chaotic at a lower rate: width 128 can at 0.01.
+            # A wider cell turns chaotic at a lower rate: width 256 does at 0.007.
             return min(1e-2, 0.5 / self.width)
         return 1e-2 * min(1, 128 / self.width) ** 1.5
 

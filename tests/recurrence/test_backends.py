@@ -128,7 +128,7 @@ def test_lengths_with_nan_padding(backend, dtype):
 
 def test_padding_adds_nothing_to_the_weights_gradients(native):
     """As rows join, the backward lays its tape out anew, so padding meets earlier steps' values."""
-    lengths = torch.tensor([3, 300, 10, 200, 40, 120])
+    lengths = torch.tensor([300, 3, 200, 10, 40, 120])
     random_problem(6, 300, WIDTH, scale=1.0).but(lengths=lengths).check(native)
 
 
