@@ -76,6 +76,15 @@ def test_the_largest_tiles(plans, limits, width):
     assert plans()[0].tiling.features >= 256
 
 
+@pytest.mark.emulated
+@pytest.mark.exhaustive
+def test_the_tiling_for_large_batches(plans):
+    with emulate(small(4, 227)):
+        with_every_option(random_problem(32, 3, 256, dtype=BF16)).check(EMULATED)
+    tiling = plans()[0].tiling
+    assert (tiling.features * tiling.rows, tiling.resident) == (2048, False)
+
+
 @pytest.mark.gpu("triton")
 @pytest.mark.parametrize(
     ("dtype", "rows", "heads", "width"),

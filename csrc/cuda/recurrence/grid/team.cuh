@@ -81,7 +81,8 @@ class Team {
 
   template <Phase kPhase>
   LSWM_DEVICE void multiply(int step, Products& products) {
-    barrier_.wait(2 * u32(step) + ((kPhase == kCellPhase) == kBackward));
+    constexpr Phase kFirst = kBackward ? kOutputPhase : kCellPhase;
+    barrier_.wait(2 * u32(step) + (kPhase != kFirst));
     float sums[kTilesDown][kTilesAcross][4] = {};
     multiply_share<kPhase>(sums);
 
