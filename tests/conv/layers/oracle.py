@@ -54,7 +54,9 @@ def mixing_matrix(weights, conv, length, squash):
     matrix = weights[f"{conv}.skip"][:, None, None] * (delays == 0)
     for name, lags in (("kernel", delays), ("reverse_kernel", -delays - 1)):
         if (taps := weights.get(f"{conv}.{name}.weight")) is not None:
-            matrix = matrix + toeplitz(taps.sign() * (taps.abs() - squash).relu(), lags)
+            if squash:  # at a threshold of 0, this formula would lose a zero tap's gradient
+                taps = taps.sign() * (taps.abs() - squash).relu()
+            matrix = matrix + toeplitz(taps, lags)
     return matrix
 
 
