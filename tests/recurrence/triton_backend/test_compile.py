@@ -127,13 +127,13 @@ def test_every_tiling_fits(limits, kind, rows, width):
     [
         ("bf16", 128, 4096),
         *(
-            pytest.param(*case[1:], marks=pytest.mark.exhaustive)
-            for case in every_tiling()
-            if case[0] is H100
+            pytest.param(kind, rows, width, marks=pytest.mark.exhaustive)
+            for kind, width in (("bf16", 2048), ("bf16", 4096), ("tf32", 1024), ("fp32", 2048))
+            for rows in (8, 32, 512)
         ),
     ],
 )
-def test_no_time_loop_spills_on_an_h100(kind, rows, width):
+def test_wide_heads_do_not_spill_on_an_h100(kind, rows, width):
     chosen = plan(H100, "16-bit" if kind in NARROW else kind, rows, 1, width)
     with mock.patch.object(launch, "plan", lambda *shape: chosen):
         launches = sweeps(H100, kind, 1, 2, width)

@@ -86,7 +86,8 @@ class Team {
     float sums[kTilesDown][kTilesAcross][4] = {};
     multiply_share<kPhase>(sums);
 
-    store_partial_sums(sums);
+    // This adds zero. The compiler cannot know that, and so keeps no addresses from step to step.
+    store_partial_sums(sums, threadIdx.x + u32(step) * (last_seat_ / kSeats));
     __syncthreads();  // every warp's partial sums are in place
 
     constexpr int kParts = Share<kPhase>::kParts;
@@ -148,9 +149,10 @@ class Team {
   // A warp stores to four pairs of seats at once. This XOR sends each pair to banks of its own.
   LSWM_DEVICE static constexpr u32 swizzle(u32 pair) { return 8 * pair; }
 
-  LSWM_DEVICE void store_partial_sums(const float (&sums)[kTilesDown][kTilesAcross][4]) const {
-    const u32 g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
-    float* first = shared_.partial_sums[threadIdx.x / 32] + 2 * c * kBlockFeatures + g;
+  LSWM_DEVICE void store_partial_sums(const float (&sums)[kTilesDown][kTilesAcross][4],
+                                      u32 thread) const {
+    const u32 g = thread % 32 / 4, c = thread % 4;
+    float* first = shared_.partial_sums[thread / 32] + 2 * c * kBlockFeatures + g;
 #pragma unroll
     for (int i = 0; i < kTilesDown * kTilesAcross * 4; ++i) {
       const int down = i / 4 / kTilesAcross, across = i / 4 % kTilesAcross, corner = i % 4;

@@ -142,7 +142,8 @@ def _candidates(limits: GpuLimits, arithmetic: Arithmetic, width: int) -> Iterat
             # Deeper products, or more bytes for a thread to load at once, run out of registers.
             small, fp32 = features * rows <= _SMALL_TILE, arithmetic == "fp32"
             tiling = Tiling(width, arithmetic, features, rows, whole, warps)
-            if small and whole <= (64 if fp32 else 512):
+            # With resident weights and more rows, Triton has its warps repeat work, and spills.
+            if small and rows == fewest_rows and whole <= (64 if fp32 else 512):
                 yield tiling
             slice_bytes = (80 if small else 48) * 32 * warps
             deepest = min(slice_bytes // (features + rows) // tiling.itemsize, whole // 2)
