@@ -142,10 +142,16 @@ def _candidates(limits: GpuLimits, arithmetic: Arithmetic, width: int) -> Iterat
             # Deeper products, or more bytes for a thread to load at once, run out of registers.
             small, fp32 = features * rows <= _SMALL_TILE, arithmetic == "fp32"
             tiling = Tiling(width, arithmetic, features, rows, whole, warps)
+            if (
+                tiling.itemsize == 4
+                and not small
+                and features * limits.multiprocessors >= 2 * width
+            ):
+                continue  # in 32 bits a large tile spills, so a head takes one only if it must
             # With resident weights and more rows, Triton has its warps repeat work, and spills.
             if small and rows == fewest_rows and whole <= (64 if fp32 else 512):
                 yield tiling
-            slice_bytes = (80 if small else 48) * 32 * warps
+            slice_bytes = (96 if small else 48) * 32 * warps
             deepest = min(slice_bytes // (features + rows) // tiling.itemsize, whole // 2)
             deepest = min(deepest, 32 if small else 16) if fp32 else deepest
             for depth in (d for d in (128, 64, 32, 16) if d <= max(16, deepest) and d < whole):
