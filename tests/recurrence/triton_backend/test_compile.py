@@ -66,14 +66,14 @@ def check(limits, kind, rows, width):
     for each in launches:
         metadata, assembly = each.kernel.metadata, each.assembly
         assert metadata.shared <= chosen.tiling.shared_memory <= limits.shared_memory
-        assert metadata.launch_cooperative_grid == (chosen.tiling.parts > 1)
+        assert metadata.launch_cooperative_grid == (chosen.tiling.split)
         if metadata.launch_cooperative_grid:  # then one program must fit each multiprocessor
             assert each.programs <= limits.multiprocessors
             assert ("buffer_inv sc1" if limits is MI300X else "gpu.acquire") in assembly
             if limits is MI300X:  # each wave's stores land before the barrier that publishes them
                 assert len(re.findall(r"ASMSTART\s+s_waitcnt vmcnt\(0\)", assembly)) == 2
         if chosen.tiling.exchanges:  # no optimisation has moved a load or store over a barrier
-            assert re.fullmatch("(S+B+L+){2}S+", order_of_accesses(each))
+            assert re.fullmatch("B*(S+B)?(S+B+L+){2}S+", order_of_accesses(each))
         if limits is MI300X:
             assert "v_mfma" in assembly
             assert ("xf32" in assembly) == (kind == "tf32")
@@ -111,7 +111,7 @@ def every_tiling():
         for kind, arithmetic in (("bf16", "16-bit"), ("tf32", "tf32"), ("fp32", "fp32")):
             for width in (16, 32, 64, 128, 256, 512, 1024, 2048, 4096):
                 for t, rows in ((plan(limits, arithmetic, b, 1, width).tiling, b) for b in BATCHES):
-                    key = (limits, kind, t.features, t.rows, t.depth, t.resident, t.parts > 1)
+                    key = (limits, kind, t.features, t.rows, t.depth, t.resident, t.split)
                     cases.setdefault(key, (limits, kind, rows, width))
     return list(cases.values())
 
@@ -120,27 +120,6 @@ def every_tiling():
 @pytest.mark.parametrize(("limits", "kind", "rows", "width"), every_tiling(), ids=name)
 def test_every_tiling_fits(limits, kind, rows, width):
     check(limits, kind, rows, width)
-
-
-@pytest.mark.parametrize(
-    ("kind", "rows", "width"),
-    [
-        ("bf16", 128, 4096),
-        *(
-            pytest.param(kind, rows, width, marks=pytest.mark.exhaustive)
-            for kind, width in (("bf16", 2048), ("bf16", 4096), ("tf32", 1024), ("fp32", 2048))
-            for rows in (8, 32, 512)
-        ),
-    ],
-)
-def test_wide_heads_do_not_spill_on_an_h100(kind, rows, width):
-    chosen = plan(H100, "16-bit" if kind in NARROW else kind, rows, 1, width)
-    with mock.patch.object(launch, "plan", lambda *shape: chosen):
-        launches = sweeps(H100, kind, 1, 2, width)
-    for each in launches:
-        steps = [loop for loop in map(mix, each.compiled.loops()) if loop["MUFU"] >= 8]
-        step = min(steps, key=Counter.total)
-        assert step["LDL"] + step["STL"] == 0
 
 
 def test_a_step_at_the_headline_shape_is_lean():

@@ -35,7 +35,7 @@ def with_every_option(problem):
 
 
 def kind(tiling):
-    return ("split" if tiling.parts > 1 else "alone", "resident" if tiling.resident else "streamed")
+    return ("split" if tiling.split else "alone", "resident" if tiling.resident else "streamed")
 
 
 @pytest.fixture
@@ -78,11 +78,12 @@ def test_the_largest_tiles(plans, limits, width):
 
 @pytest.mark.emulated
 @pytest.mark.exhaustive
-def test_the_tiling_for_large_batches(plans):
+@pytest.mark.parametrize(("rows", "width", "tile"), [(32, 256, 2048), (63, 251, 4096)])
+def test_the_tilings_for_large_batches(plans, rows, width, tile):
     with emulate(small(4, 227)):
-        with_every_option(random_problem(32, 3, 256, dtype=BF16)).check(EMULATED)
+        with_every_option(random_problem(rows, 3, width, dtype=BF16)).check(EMULATED)
     tiling = plans()[0].tiling
-    assert (tiling.features * tiling.rows, tiling.resident) == (2048, False)
+    assert (tiling.features * tiling.rows, tiling.resident) == (tile, False)
 
 
 @pytest.mark.gpu("triton")
@@ -96,6 +97,7 @@ def test_the_tiling_for_large_batches(plans):
         (BF16, 300, 1, 1024),
         (FP32, 33, 1, 1025),
         (BF16, 2, 1, 4096),
+        (BF16, 128, 1, 4096),
     ],
     ids=str,
 )

@@ -40,6 +40,7 @@ def real_launcher(limits):
     gpu.get_device_capability = lambda device: divmod(limits.arch, 10)
 
     def observed(kernel, *args, grid, warmup, **keywords):
+        kernel.device_caches.clear()  # it may hold what an earlier driver has loaded
         ptx = run(kernel, *args, grid=grid, warmup=True, **keywords).asm["ptx"]
         formats = [FORMATS[name] for name in re.findall(r"\.param \.(\w+) .*_param_\d", ptx)]
         seen.parameter_sizes = [*map(struct.calcsize, formats)]
@@ -91,10 +92,10 @@ def test_a_split_sweep_is_cooperative_and_gets_its_arguments(worker, backward):
     chosen = plan(SMALL_GPU, "16-bit", ROWS, 1, WIDTH)
     assert (launch.grid[0], launch.block[0]) == (chosen.programs, 32 * chosen.tiling.warps)
     assert (launch.cooperative, launch.stream) == (True, STREAM)
-    *arguments, _tiling, alignment = launch.arguments.values()
+    *arguments, _tiling, _plain = launch.arguments.values()
     unused_scratch = [0, 0]
     assert launch.parameters == [a for a in arguments if a is not None] + unused_scratch
-    assert FAR // alignment in launch.parameters
+    assert FAR in launch.parameters
 
 
 def test_what_triton_refuses_to_load_is_planned_again(worker):

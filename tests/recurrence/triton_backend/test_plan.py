@@ -10,7 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lswm_kernels.recurrence.backends.triton import backend
-from lswm_kernels.recurrence.backends.triton.plan import WIDEST, concurrent_rows, plan, shortlist
+from lswm_kernels.recurrence.backends.triton.plan import (
+    WIDEST,
+    candidates,
+    concurrent_rows,
+    plan,
+    shortlist,
+)
 from lswm_kernels.runtime import devices
 from tests.harness.targets import A100, H100, MI300X, NVIDIA, RTX_4090
 
@@ -39,6 +45,11 @@ def test_a_large_batch_uses_the_whole_device(batch, width):
     assert plan(H100, "16-bit", batch, 1, width).programs >= 128
 
 
+def test_the_widest_heads_get_a_square_tile_at_large_batches():
+    tiling = plan(H100, "16-bit", 128, 1, 4096).tiling
+    assert (tiling.features, tiling.rows) == (64, 64)
+
+
 @settings(max_examples=40, derandomize=True, database=None, deadline=None)
 @given(
     st.sampled_from([*NVIDIA, MI300X, H100_SLICE, LAPTOP]),
@@ -48,12 +59,15 @@ def test_a_large_batch_uses_the_whole_device(batch, width):
 def test_any_shape_has_a_plan_that_fits(limits, arithmetic, batch, heads, width):
     chosen = plan(limits, arithmetic, batch, heads, width)
     tiling = chosen.tiling
-    assert (tiling.parts - 1) * tiling.features < width
-    assert width <= tiling.parts * tiling.features <= tiling.padded_width
-    assert tiling.padded_width % tiling.depth == 0
+    assert (chosen.parts - 1) * tiling.features < width
+    assert width <= chosen.parts * tiling.features <= tiling.padded(width)
+    assert tiling.padded(width) % tiling.depth == 0
+    assert tiling.split == (chosen.parts > 1)
+    assert tiling.depth == tiling.padded(width) or not tiling.resident
+    assert tiling in candidates(limits, arithmetic, width)
     assert tiling.shared_memory <= limits.shared_memory
     assert 1 <= chosen.teams <= heads * -(-batch // tiling.rows)
-    assert chosen.programs <= limits.multiprocessors * (1 if tiling.parts > 1 else 8)
+    assert chosen.programs <= limits.multiprocessors * (1 if tiling.split else 8)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +103,8 @@ def test_a_wide_head_spreads_over_the_device_and_streams_its_weights_once(limits
 
 
 def test_many_rows_need_no_barrier():
-    assert plan(A100, "16-bit", 8, 1, 128).tiling.parts > 1
-    assert plan(A100, "16-bit", 100_000, 1, 128).tiling.parts == 1
+    assert plan(A100, "16-bit", 8, 1, 128).parts > 1
+    assert plan(A100, "16-bit", 100_000, 1, 128).parts == 1
 
 
 def test_concurrent_rows():

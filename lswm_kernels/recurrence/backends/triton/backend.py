@@ -5,6 +5,7 @@ Only `launch` and `kernels` need Triton, and they are imported by the first swee
 
 import functools
 import importlib.util
+import math
 import os
 import shutil
 import sysconfig
@@ -72,9 +73,10 @@ def backward(call: Backward) -> Gradients:
     from lswm_kernels.recurrence.backends.triton.kernels.backward import lswm_backward
     from lswm_kernels.recurrence.backends.triton.launch import sweep
 
-    _, _, heads, width = call.sizes
+    rows, _, heads, width = call.sizes
     first_dstate = torch.empty_like(call.dstate)
-    tape = Tape(call.saved, heads, width) if call.parameter_gradients else None
+    tape_width = width + -width % 8  # so that the kernel and the GEMMs can move whole vectors
+    tape = Tape(call.saved, heads, tape_width) if call.parameter_gradients else None
     sweep(
         lswm_backward,
         *_target(call.saved.device, call.saved.dtype),
@@ -82,12 +84,13 @@ def backward(call: Backward) -> Gradients:
         {"dy": call.dy, "dx": call.dx},
         saved=call.saved,
         control=call.control,
-        tape=tape.planes if tape else None,
+        tape=tape.planes if tape else call.saved.new_empty(0),
         tape_length=tape.planes.shape[2] if tape else 0,
         first_state=call.state,
+        first_stack=call.saved.new_empty(rows, call.saved.shape[2]),
         last_dstate=call.dstate,
         first_dstate=first_dstate,
-        grad_clip=None if call.grad_clip is None else float(call.grad_clip),
+        grad_clip=math.inf if call.grad_clip is None else float(call.grad_clip),
     )
     return Gradients(first_dstate, *(tape.gradients(call) if tape else ()))
 

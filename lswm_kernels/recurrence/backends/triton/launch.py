@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from triton import OutOfResources
 
 from lswm_kernels._torch_compat import assert_on_device
-from lswm_kernels.recurrence.backends.triton.kernels import barrier
+from lswm_kernels.recurrence.backends.triton.kernels import barrier, tiles
 from lswm_kernels.recurrence.backends.triton.plan import Arithmetic, Plan, Tiling, plan, shortlist
 from lswm_kernels.runtime.devices import GpuLimits
 
@@ -28,19 +29,27 @@ def sweep(
     control: Tensor | None,
     **arguments: Any,
 ) -> None:
-    """Plans and launches a kernel. `features` holds x and y, or dy and dx, by name."""
+    """Plans and launches a kernel. `features` holds x and y, or dy and dx, by name.
+
+    A tiling has one kernel for all widths, strides and options. Only where a head stays on chip
+    is a step short enough to deserve a second, the plain one: for aligned sequences and no options.
+    """
     like = features["x"] if saved is None else saved
     assert like is not None
     (batch, steps, _), (heads, _, width, _) = like.shape, weight.shape
-    # The kernel multiplies the strides by this again, which shows Triton that it can vectorise.
-    strides = [stride for s in features.values() if s is not None for stride in s.stride()[:2]]
-    alignment = math.gcd(8, width, *strides)
-    for name, sequence in features.items():
-        arguments |= _with_strides(name, sequence, alignment)
-    arguments |= _with_strides("saved", saved, 8) | _with_strides("control", control, 1)
-    arguments |= {"batch": batch, "steps": steps, "heads": heads, "ALIGNMENT": alignment}
+    has_options = control is not None or arguments.get("grad_clip", math.inf) != math.inf
+    may_be_plain = not has_options and _aligned(width, features.values())
+    arguments |= {"batch": batch, "steps": steps, "heads": heads}
+    arguments |= _with_strides("saved", saved, 8, like, like.dtype)
+    arguments |= _with_strides("control", control, 1, like, torch.uint8)
     while True:
         chosen = plan(limits, arithmetic, batch, heads, width)
+        plain = may_be_plain and not chosen.tiling.exchanges
+        # The kernel multiplies these by the unit again, which shows Triton that it can vectorise.
+        unit = tiles.unit(plain)
+        arguments |= {"width": width // unit, "PLAIN": plain}
+        for name, sequence in features.items():
+            arguments |= _with_strides(name, sequence, unit, like, like.dtype)
         try:
             with torch.cuda.device_of(like):
                 padded = _padded(weight, like.dtype, chosen.tiling)
@@ -61,8 +70,8 @@ def _launch(
 ) -> None:
     tiling, exchange, counters = chosen.tiling, None, None
     if tiling.exchanges:  # zeros, because no program writes the padding beyond the last part
-        exchange = weight.new_zeros(chosen.teams, 6, tiling.rows * tiling.padded_width)
-    if tiling.parts > 1:
+        exchange = weight.new_zeros(chosen.teams, 6, tiling.rows * weight.shape[-1])
+    if tiling.split:
         counters = weight.new_zeros(chosen.teams, barrier.COUNTER_STRIDE.value, dtype=torch.int64)
     kernel[(chosen.programs,)](
         **arguments,
@@ -84,15 +93,26 @@ def _launch(
         )
 
 
-def _with_strides(name: str, sequence: Tensor | None, unit: int) -> dict[str, Any]:
+def _aligned(width: int, sequences: Iterable[Tensor | None]) -> bool:
+    given = [sequence for sequence in sequences if sequence is not None]
+    strides = [stride for sequence in given for stride in sequence.stride()[:2]]
+    return math.gcd(width, *strides) % 8 == 0 and all(s.data_ptr() % 16 == 0 for s in given)
+
+
+def _with_strides(
+    name: str, sequence: Tensor | None, unit: int, like: Tensor, dtype: torch.dtype
+) -> dict[str, Any]:
     """A [B, T, ...] tensor as three kernel arguments: itself, and its two strides in `unit`s."""
-    row, step = (0, 0) if sequence is None else sequence.stride()[:2]
+    if sequence is None:  # None would be another kernel, and an empty tensor is a null pointer
+        sequence = like.new_empty(0, 0, dtype=dtype)
+    row, step = sequence.stride()[:2]
     return {name: sequence, f"{name}_row": row // unit, f"{name}_step": step // unit}
 
 
 def _padded(weight: Tensor, dtype: torch.dtype, tiling: Tiling) -> Tensor:
     """The matrices as the kernel reads them: aligned and whole, so that no load needs a mask."""
-    width, size = tiling.width, tiling.padded_width
+    width = weight.shape[-1]
+    size = tiling.padded(width)
     if not tiling.depth_first:
         weight = weight.mT
     if size == width and weight.dtype == dtype and weight.is_contiguous():

@@ -11,6 +11,7 @@ from triton.language.extra import libdevice
 
 from lswm_kernels.recurrence.call import Control
 
+RUN = tl.constexpr(int(Control.RUN))
 RESET = tl.constexpr(int(Control.RESET))
 HOLD = tl.constexpr(int(Control.HOLD))
 
@@ -64,6 +65,26 @@ def select(condition, a, b):
         tl.where(condition, a.k, b.k),
         tl.where(condition, a.v, b.v),
     )
+
+
+@triton.jit
+def unless_held(runs, value, held):
+    """`runs` is None in the plain kernel, where every row does."""
+    return value if runs is None else pinned(tl.where(runs, value, held))
+
+
+@triton.jit
+def pinned(tile):
+    """The same tile, computed by this point, through an empty instruction that cannot be moved.
+
+    LLVM would put the work off until its first use, and keep its inputs in registers until then.
+    """
+    return tl.inline_asm_elementwise("", _in_place(), [tile], tl.float32, is_pure=False, pack=1)
+
+
+@triton.constexpr_function
+def _in_place():
+    return "=r,0" if tl.target_info.is_cuda() else "=v,0"
 
 
 @triton.jit

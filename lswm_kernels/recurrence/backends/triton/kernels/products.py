@@ -2,7 +2,7 @@
 
 A program computes its own features of W @ operand, and for that it needs all the features of the
 operand. Unless they are in its registers already, the team passes them through the exchange
-buffer, which has a slot for each of the six matrices.
+buffer, which has a slot for each operand of a step.
 
 The two phases of a step use different slots, and each has one barrier, between its stores and its
 loads. So the barrier of one phase also keeps the other's slots from being overwritten while they
@@ -12,88 +12,93 @@ are still being read.
 import triton
 import triton.language as tl
 
-from lswm_kernels.recurrence.backends.triton.kernels import barrier, tiles
+from lswm_kernels.recurrence.backends.triton.kernels import barrier, cell
 
-WF, WO = tl.constexpr(0), tl.constexpr(5)  # the first matrix of each phase
+WF, WI, WQ, WK, WV, WO = map(tl.constexpr, range(6))
 
 
 @triton.jit
 def prepare(weight, tile, TILING: tl.constexpr):
-    """What `multiply` needs to know of a job: its features, and its weights or their address."""
-    head = weight + tile.head * 6 * TILING.padded_width * TILING.padded_width
+    """What `multiply` needs: this program's parts of the matrices, or the address of all."""
     if TILING.resident:  # Triton keeps a loop-invariant operand of `tl.dot` in shared memory
-        loaded = [_load_matrix(head, m, tile.features, 0, TILING) for m in (0, 1, 2, 3, 4, 5)]
-        return tile.features, loaded
+        matrices = ()
+        for m in tl.static_range(6):
+            matrices += (_load_matrix(weight, m, tile, 0, TILING),)
+            tl.debug_barrier()  # loading all six at once would evict what the time loop needs
+        return matrices
     else:
-        return tile.features, head
+        return weight
 
 
 @triton.jit
-def multiply(
-    matrices, FIRST: tl.constexpr, operands, sums, exchange, counters, TILING: tl.constexpr
-):
-    """sums[j] + matrix FIRST + j @ operands[j], for each j.
-
-    With one operand too few, the first serves two matrices.
-    """
-    MISSING: tl.constexpr = len(sums) - len(operands)
-    SLOT: tl.constexpr = TILING.rows * TILING.padded_width
-    features, weights = matrices
+def share(team, tile, FIRST: tl.constexpr, operands, TILING: tl.constexpr):
+    """Passes operands to the team, in the slots from FIRST, and returns them for `multiply`."""
     if TILING.exchanges:
-        team, rows = tiles.team_index(TILING), tl.arange(0, TILING.rows)[None, :]
-        slots = exchange + (team * 6 + FIRST) * SLOT
-        own = slots + _offsets(rows, features, TILING.rows, TILING)
+        slot = TILING.rows * _padded_width(tile, TILING)
+        slots = team.exchange + (team.number * 6 + FIRST + tile.zero).to(tl.int64) * slot
+        own = slots + _operand_offsets(tile.features, TILING)
         for j in tl.static_range(len(operands)):
-            tl.store(own + j * SLOT, operands[j])
-        barrier.meet(counters, team, TILING.parts, barrier.PATIENCE)
-        if TILING.resident:
-            operands = ()
-            for j in tl.static_range(len(sums) - MISSING):
-                operands += (_load_operand(slots + j * SLOT, 0, TILING),)
-
-    results = ()
-    for j in tl.static_range(len(sums)):
-        if TILING.resident:
-            matrix = weights[FIRST + j]
-            operand = operands[j - MISSING if j > 0 else 0].to(matrix.dtype)
-            results += (tl.dot(matrix, operand, sums[j], input_precision=TILING.precision),)
-        else:
-            slot = slots + (j - MISSING if j > 0 else 0) * SLOT
-            results += (_streamed(weights, FIRST + j, features, slot, sums[j], TILING),)
-    return results
+            tl.store(own + j * slot, operands[j])
+        barrier.meet(team.counters, team.number, team.parts, barrier.PATIENCE)
+        shared = ()
+        for j in tl.static_range(len(operands)):
+            at = slots + j * slot
+            shared += (_load_operand(at, 0, TILING) if TILING.resident else at,)
+        return shared
+    else:
+        return operands
 
 
 @triton.jit
-def _streamed(head, m, features, slot, total, TILING: tl.constexpr):
-    """Each matrix has its own loop. With several products in one, Triton's warps repeat work."""
-    # The grid's second index is zero. A bound that the compilers knew would have them unroll.
-    for start in range(0, TILING.padded_width + tl.program_id(1), TILING.depth):
-        matrix = _load_matrix(head, m, features, start, TILING)
-        operand = _load_operand(slot, start, TILING)
-        total = tl.dot(matrix, operand, total, input_precision=TILING.precision)
-    return total
+def multiply(matrices, tile, M: tl.constexpr, operand, total, TILING: tl.constexpr):
+    """total + matrix M @ operand."""
+    if TILING.resident and TILING.arithmetic == "fp32":
+        # Multiply-adds take their factors through registers. Transposed, the matrix is read after
+        # the operand's barrier, as it is needed. Pinned, products neither overlap nor share reads.
+        product = tl.dot(cell.pinned(operand).T, matrices[M].T, total.T, input_precision="ieee")
+        return cell.pinned(product.T)
+    elif TILING.resident:
+        matrix = matrices[M]
+        return tl.dot(matrix, operand.to(matrix.dtype), total, input_precision=TILING.precision)
+    else:
+        # Each matrix has its own loop. With several products in one, Triton's warps repeat work.
+        for start in range(0, _padded_width(tile, TILING), TILING.depth):
+            matrix = _load_matrix(matrices, M, tile, start, TILING)
+            columns = _load_operand(operand, start, TILING)
+            total = tl.dot(matrix, columns, total, input_precision=TILING.precision)
+        return total
+
+
+@triton.jit
+def _padded_width(tile, TILING: tl.constexpr):
+    UNIT: tl.constexpr = max(TILING.features, TILING.depth)
+    return UNIT if TILING.resident else tl.cdiv(tile.width, UNIT) * UNIT
 
 
 @triton.jit
 def _load_operand(slot, start, TILING: tl.constexpr):
     """[depth, rows], from feature `start`. ".cg" reads past L1, which misses others' stores."""
-    rows, features = tl.arange(0, TILING.rows)[None, :], tl.arange(0, TILING.depth)[:, None]
-    corner = slot + _offsets(0, start, TILING.rows, TILING)
-    return tl.load(corner + _offsets(rows, features, TILING.rows, TILING), cache_modifier=".cg")
+    offsets = _operand_offsets(tl.arange(0, TILING.depth)[:, None], TILING)
+    return tl.load(slot + start * TILING.rows + offsets, cache_modifier=".cg")
 
 
 @triton.jit
-def _load_matrix(head, m, features, start, TILING: tl.constexpr):
-    """[features, depth] of matrix m, from column `start`."""
-    SIZE: tl.constexpr = TILING.padded_width
-    corner = head + m * SIZE * SIZE + _offsets(0, start, SIZE, TILING)
-    return tl.load(corner + _offsets(features, tl.arange(0, TILING.depth)[None, :], SIZE, TILING))
-
-
-@triton.jit
-def _offsets(across, along, ACROSS: tl.constexpr, TILING: tl.constexpr):
-    """Into a matrix that is summed `along` the padded width, and is ACROSS long the other way."""
+def _operand_offsets(features, TILING: tl.constexpr):
+    """A slot holds one slice of `depth` features after another, so that no stride is the width."""
+    rows = tl.arange(0, TILING.rows)[None, :]
     if TILING.depth_first:
-        return across * TILING.padded_width + along
+        DEPTH: tl.constexpr = TILING.depth
+        return (features // DEPTH * TILING.rows + rows) * DEPTH + features % DEPTH
     else:
-        return along * ACROSS + across
+        return features * TILING.rows + rows
+
+
+@triton.jit
+def _load_matrix(weight, m, tile, start, TILING: tl.constexpr):
+    """[features, depth] of matrix m, from column `start`."""
+    size, columns = _padded_width(tile, TILING), tl.arange(0, TILING.depth)[None, :]
+    matrix = weight + (tile.head * 6 + m) * (size * size)
+    if TILING.depth_first:
+        return tl.load(matrix + start + (tile.features * size + columns))
+    else:
+        return tl.load(matrix + start * size + (columns * size + tile.features))
