@@ -8,12 +8,11 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from benchmarks import records
 from benchmarks.experiments import listops_data
 from benchmarks.experiments.conv_blocks import Blocks
 from benchmarks.experiments.listops_data import DIGITS, LONGEST, VOCABULARY, similar_lengths
 from benchmarks.experiments.settings import Measurements, Runs, Settings, Variants
-from benchmarks.experiments.summary import panels, with_interval
+from benchmarks.experiments.summary import panels, table_of_kernels
 from benchmarks.experiments.training import (
     Batch,
     Recipe,
@@ -112,15 +111,7 @@ def tables(runs: Runs) -> str:
         "first_token": "From the first token alone",
         "zero_taps": "Taps at zero",
     }
-    rows = [
-        [
-            variant,
-            f"{seeds[0]['parameters']:,}",
-            *(with_interval([run[key] for run in seeds]) for key in columns),
-        ]
-        for variant, seeds in runs.items()
-    ]
-    return records.table(["Kernels", "Parameters", *columns.values()], rows)
+    return table_of_kernels(runs, columns)
 
 
 def figures(runs: Runs) -> dict[str, Figure]:

@@ -8,12 +8,11 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from benchmarks import records
 from benchmarks.experiments import fashion_mnist
 from benchmarks.experiments.conv_blocks import Blocks
 from benchmarks.experiments.fashion_mnist import CLASSES, PIXELS, SIDE
 from benchmarks.experiments.settings import Measurements, Runs, Settings, Variants
-from benchmarks.experiments.summary import panels, with_interval
+from benchmarks.experiments.summary import panels, table_of_kernels
 from benchmarks.experiments.training import (
     Recipe,
     evaluate,
@@ -97,15 +96,7 @@ def tables(runs: Runs) -> str:
         "zero_taps": "Taps at zero",
         "high_band": "Energy in the upper half of the band",
     }
-    rows = [
-        [
-            variant,
-            f"{seeds[0]['parameters']:,}",
-            *(with_interval([run[key] for run in seeds]) for key in columns),
-        ]
-        for variant, seeds in runs.items()
-    ]
-    return records.table(["Kernels", "Parameters", *columns.values()], rows)
+    return table_of_kernels(runs, columns)
 
 
 def figures(runs: Runs) -> dict[str, Figure]:

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks import records
 from benchmarks.experiments.settings import Runs
 
 _RESAMPLES = 10_000
@@ -28,6 +29,19 @@ def mean_and_interval(values: Sequence[float]) -> tuple[float, float, float]:
 def with_interval(values: Sequence[float], form: str = ".1%") -> str:
     mean, low, high = (format(value, form) for value in mean_and_interval(values))
     return mean if low == high else f"{mean} ({low.rstrip('%')}–{high.rstrip('%')})"
+
+
+def table_of_kernels(runs: Runs, columns: dict[str, str]) -> str:
+    """A row for each variant of a convolution. `columns` holds a title for each key of a run."""
+    rows = [
+        [
+            variant,
+            f"{seeds[0]['parameters']:,}",
+            *(with_interval([run[key] for run in seeds]) for key in columns),
+        ]
+        for variant, seeds in runs.items()
+    ]
+    return records.table(["Kernels", "Parameters", *columns.values()], rows)
 
 
 def panels(columns: int = 1, rows: int = 1, **sharing: Any) -> tuple[Figure, Any]:

@@ -17,6 +17,7 @@ from lswm_kernels.recurrence import backends, onnx, ops, reference
 from lswm_kernels.recurrence.input_scale import scaled_input
 from lswm_kernels.recurrence.schedules.recompute import segment_count
 from lswm_kernels.recurrence.state import default_state, state_dtype
+from lswm_kernels.tensors import cast
 from lswm_kernels.validation import check_choice, check_positive, check_tensor
 
 _BACKENDS = (None, REFERENCE, *backends.NAMES)
@@ -58,23 +59,23 @@ def run(
         width = guard_scalar(int(width))  # a backend is chosen for one width
     requested = REFERENCE if exporting_to_onnx() else options.backend
     backend = backends.choose(requested, x.device, dtype, width)
-    state = default_state(x) if state is None else _cast(state, precise)
-    bias = _cast(bias, precise)
+    state = default_state(x) if state is None else cast(state, precise)
+    bias = cast(bias, precise)
     if input_scale is not None:
         check_tensor("input_scale", input_scale, (2,), device=x.device)
-        input_scale = _cast(input_scale, precise).contiguous()
+        input_scale = cast(input_scale, precise).contiguous()
         if backend not in backends.SCALE_THEIR_INPUT:
             x, input_scale = scaled_input(x, input_scale, width), None
     if backend == REFERENCE:
         y, final = _by_reference(x, weight, bias, state, control, options.grad_clip)
-        return _cast(y, dtype), final
+        return cast(y, dtype), final
 
     # A backend that takes wider operands gets x as it is, since the op widens it only while in use.
     operand_dtype = backends.operand_dtype(backend, dtype)
     if operand_dtype == dtype:
-        x = _cast(x, dtype)
+        x = cast(x, dtype)
     if weight.dtype != operand_dtype:
-        weight = _cast(weight, precise)
+        weight = cast(weight, precise)
 
     inputs = (x, weight, bias, state)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
@@ -83,15 +84,10 @@ def run(
         segments = 1  # keeps nothing, yet lets a program that is exported like this train
     else:
         y, final = ops.sweep_forward(*inputs, control, backend, options.parallel, input_scale)
-        return _cast(y, dtype), final
+        return cast(y, dtype), final
     schedule = (options.parallel, segments, options.grad_clip)
     y, final, _ = ops.recurrence(*inputs, control, backend, *schedule, input_scale)
-    return _cast(y, dtype), final
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Several times quicker than `to` where there is nothing to do."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+    return cast(y, dtype), final
 
 
 def _by_reference(
@@ -104,7 +100,7 @@ def _by_reference(
 ) -> tuple[Tensor, Tensor]:
     if weight.dim() == 3:
         weight, bias = weight[None], bias[None]
-    x, weight = _cast(x, state.dtype), _cast(weight, state.dtype)
+    x, weight = cast(x, state.dtype), cast(weight, state.dtype)
     if exporting_to_onnx():
         return onnx.recurrence(x, weight, bias, state, control)
     with without_autocast(x):

@@ -37,11 +37,10 @@ def unavailable() -> str | None:
     return None
 
 
-def call(entry: str, arguments: bytes | ctypes.Structure, *, threaded: bool) -> None:
+def call(entry: str, arguments: bytes, *, threaded: bool) -> None:
     """Runs a kernel, on torch's threads or on this one. Ctrl-C interrupts it."""
-    address = arguments if isinstance(arguments, bytes) else ctypes.byref(arguments)
     host = _host(threaded, threading.get_ident() == threading.main_thread().ident)
-    if getattr(library(), entry)(address, host) == _OUT_OF_MEMORY:
+    if getattr(library(), entry)(arguments, host) == _OUT_OF_MEMORY:
         raise MemoryError(f"the CPU kernel {entry} could not allocate its scratch memory")
 
 
