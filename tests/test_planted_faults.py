@@ -30,7 +30,11 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "cell: wrong sign in a gradient": Fault(
-        "csrc/common/cell.h", "d.c += d.h * softsign", "d.c -= d.h * softsign", COMMON_SUITE, "cuda"
+        "csrc/common/cell.h",
+        "d.c += d.h * slopes.u_by_c",
+        "d.c -= d.h * slopes.u_by_c",
+        COMMON_SUITE,
+        "cuda",
     ),
     "cpu: 32-bit offset": Fault(
         "csrc/cpu/recurrence/sweep.h",
@@ -48,8 +52,8 @@ FAULTS = {
     ),
     "triton: dropped mask": Fault(
         f"{TRITON}/tiles.py",
-        "real = real_rows & (features < TILING.width)",
-        "real = real_rows & (features >= 0)",
+        "(offsets < width - first)",
+        "(offsets >= 0)",
         COMMON_SUITE,
         "triton",
     ),
@@ -61,16 +65,16 @@ FAULTS = {
         "triton and 16_bits",
     ),
     "triton: 32-bit offset": Fault(
-        f"{TRITON}/backward.py",
-        "at = dy + (tile.rows * row_stride + t * step_stride) * ALIGNMENT",
-        "at = dy + ((tile.rows * row_stride + t * step_stride) * ALIGNMENT).to(tl.int32)",
+        f"{TRITON}/tiles.py",
+        "offsets * unit(PLAIN)",
+        "(offsets * unit(PLAIN)).to(tl.int32)",
         COMMON_SUITE,
         "triton and offsets",
     ),
     "triton: lost barrier between programs": Fault(
         f"{TRITON}/products.py",
-        "barrier.meet(counters, team, TILING.parts,",
-        "barrier.meet(counters, team, 1,",
+        "barrier.meet(team.counters,",
+        "barrier.meet(None,",
         "tests/recurrence/triton_backend/test_kernels.py",
         "split",
     ),
@@ -95,7 +99,11 @@ FAULTS = {
         "cuda",
     ),
     "cuda: gradient crosses a reset": Fault(
-        f"{CUDA}/backward.cu", "select(reset, {}, next)", "next", COMMON_SUITE, "cuda and resets"
+        f"{CUDA}/backward.cu",
+        "select(command.resets(), {}, d)",
+        "d",
+        COMMON_SUITE,
+        "cuda and resets",
     ),
     "cuda: 32-bit offset": Fault(
         f"{CUDA}/record.cuh",
@@ -109,6 +117,12 @@ FAULTS = {
     ),
     "cuda: a grid's barrier waits for one block too few": Fault(
         f"{CUDA}/grid/barrier.cuh", "* kTeamBlocks)", "* kTeamBlocks - 1)", CUDA_TESTS, "grid8"
+    ),
+    "cuda: two turns park in one place": Fault(
+        f"{CUDA}/carried.cuh", "* turns_ + turn)", "* turns_ + turn / 2)", CUDA_TESTS, "rows19"
+    ),
+    "cuda: a held step is not parked": Fault(
+        f"{CUDA}/backward.cu", "command.holds() || when.step", "when.step", CUDA_TESTS, "rows19"
     ),
     "ptx: a pair's halves are swapped": Fault(
         "csrc/cuda/ptx.cuh", "bf16x2.f32 %0, %1, %2", "bf16x2.f32 %0, %2, %1", COMMON_SUITE, "cuda"

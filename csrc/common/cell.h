@@ -74,34 +74,64 @@ LSWM_CELL V next_cell(V c_before, V af, V ai, V k, V v) {
 
 LSWM_CELL V next_hidden(V ao, V c, V q) { return gate(ao).value * softsign(c * q).value; }
 
-// Backward, in the order of a step. `d` holds the carried gradients and is updated in place.
+// Backward, in the order of a step. Each part is linear in the carried gradients `d`, which it
+// updates in place. Its slopes need only saved values, so a kernel can find them while it waits.
+
+template <class V>
+struct HiddenSlopes {
+  V by_ao, by_c, by_q;
+};
+
+LSWM_CELL HiddenSlopes<V> hidden_slopes(V ao, V c, V q) {
+  const Activation<V> o = gate(ao), z = softsign(c * q);
+  const V by_product = o.value * z.slope;
+  return {z.value * o.slope, by_product * q, by_product * c};
+}
 
 // Through h, with dy already added to d.h. Returns eo; the caller then adds Woᵀ eo to d.c.
-LSWM_CELL V hidden_backward(State<V>& d, V ao, V c, V q) {
-  const Activation<V> o = gate(ao), z = softsign(c * q);
-  const V dz = d.h * o.value * z.slope;
-  d.q += dz * c;
-  d.c += dz * q;
-  return d.h * z.value * o.slope;
+LSWM_CELL V hidden_backward(State<V>& d, const HiddenSlopes<V>& slopes) {
+  d.q += d.h * slopes.by_q;
+  d.c += d.h * slopes.by_c;
+  return d.h * slopes.by_ao;
+}
+
+template <class V>
+struct CellSlopes {
+  V by_c, by_af, by_ai, by_k, by_v;
+};
+
+LSWM_CELL CellSlopes<V> cell_slopes(V c_before, V af, V ai, V k, V v) {
+  const Activation<V> f = gate(af), i = gate(ai);
+  return {f.value, c_before * f.slope, k * i.slope * v, i.value * v, i.value * k};
 }
 
 // Through c. Leaves in d.c the share that passes the forget gate.
-LSWM_CELL Deltas<V> cell_backward(State<V>& d, V c_before, V af, V ai, V k, V v) {
-  const Activation<V> f = gate(af), i = gate(ai);
-  const V dc = d.c, admitted = dc * i.value;
-  d.c = dc * f.value;
-  return {dc * c_before * f.slope, dc * k * v * i.slope, d.q, d.k + admitted * v,
-          d.v + admitted * k};
+LSWM_CELL Deltas<V> cell_backward(State<V>& d, const CellSlopes<V>& slopes) {
+  const V dc = d.c;
+  d.c = dc * slopes.by_c;
+  return {dc * slopes.by_af, dc * slopes.by_ai, d.q, d.k + dc * slopes.by_k,
+          d.v + dc * slopes.by_v};
+}
+
+template <class V>
+struct OperandSlopes {
+  V q_by_u, k_by_u, v_by_u, u_by_c, by_q, by_k, by_v;
+};
+
+LSWM_CELL OperandSlopes<V> operand_slopes(V u, const State<V>& before) {
+  const Activation<V> q = softsign(before.q), k = softsign(before.k), v = softsign(before.v);
+  return {q.value,     k.value,     v.value,    softsign(before.c).slope,
+          u * q.slope, u * k.slope, u * v.slope};
 }
 
 // Through the operands, given r = {Wfᵀ ef + Wiᵀ ei, Wqᵀ eq, Wkᵀ ek, Wvᵀ ev}. Leaves dx in d.h.
-LSWM_CELL void operands_backward(State<V>& d, const Operands<V>& r, V u, const State<V>& before) {
-  const Activation<V> q = softsign(before.q), k = softsign(before.k), v = softsign(before.v);
-  d.h = r.u + r.q * q.value + r.k * k.value + r.v * v.value;
-  d.c += d.h * softsign(before.c).slope;
-  d.q = r.q * u * q.slope;
-  d.k = r.k * u * k.slope;
-  d.v = r.v * u * v.slope;
+LSWM_CELL void operands_backward(State<V>& d, const Operands<V>& r,
+                                 const OperandSlopes<V>& slopes) {
+  d.h = r.u + r.q * slopes.q_by_u + r.k * slopes.k_by_u + r.v * slopes.v_by_u;
+  d.c += d.h * slopes.u_by_c;
+  d.q = r.q * slopes.by_q;
+  d.k = r.k * slopes.by_k;
+  d.v = r.v * slopes.by_v;
 }
 
 // Comparisons, because min and max would swallow a NaN.

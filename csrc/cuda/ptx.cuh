@@ -159,6 +159,9 @@ struct Tf32Parts {
 
 // Whole warps. Below, a lane is (g, c) = (lane / 4, lane % 4).
 
+// Returns `value`. A compiler that is short of registers would find it again at each use.
+LSWM_DEVICE u32 held_in_register(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
 LSWM_DEVICE u32 warp_max(u32 value) {
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
   return value;
@@ -209,13 +212,15 @@ LSWM_DEVICE void mma(float (&sum)[4], Vector<u32, 4> a, u32 b0, u32 b1) {
 
 // Cooperative grids.
 
-// For what other blocks write during the kernel. L1 would gain nothing, since it is read once.
-LSWM_DEVICE Vector<u32, 4> load_from_l2(const Vector<u32, 4>* from) {
-  Vector<u32, 4> words;
-  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
-               : "l"(__cvta_generic_to_global(from))
-               : "memory");
+// For what other blocks write during the kernel. L1 would gain nothing, since it is read once. If
+// it is not wanted, the result is zero.
+LSWM_DEVICE Vector<u32, 4> load_from_l2_if(bool wanted, const Vector<u32, 4>* from) {
+  Vector<u32, 4> words{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words.at[0]), "+r"(words.at[1]), "+r"(words.at[2]), "+r"(words.at[3])
+      : "l"(__cvta_generic_to_global(from)), "r"(u32{wanted})
+      : "memory");
   return words;
 }
 
@@ -229,16 +234,17 @@ LSWM_DEVICE void add_one_and_release_if(bool wanted, u32* counter) {
 
 // Waits until the counter has reached `count`, modulo 2³², and acquires what was released on it.
 //
-// A poll is a round trip to L2. So a count that never comes traps within about half a minute, and
-// the next call that waits for the GPU raises an error.
+// A poll is a round trip to L2. So a count that never comes ends the kernel within about half a
+// minute, and the next call that waits for the GPU raises an error. It ends by a store to null:
+// with a trap in the time loop, the compiler keeps no loop counter in a uniform register.
 LSWM_DEVICE void await_count(const u32* counter, u32 count) {
   asm volatile(
       "{ .reg .pred p; .reg .b32 left, ahead; mov.b32 left, %2;"
       "again: ld.acquire.gpu.global.u32 ahead, [%0];"
       "sub.s32 ahead, ahead, %1; setp.ge.s32 p, ahead, 0; @p bra ended;"
-      "sub.u32 left, left, 1; setp.ne.u32 p, left, 0; @p bra again; trap; ended: }" ::"l"(
-          __cvta_generic_to_global(counter)),
-      "r"(count), "n"(LSWM_MOST_POLLS)
+      "sub.u32 left, left, 1; setp.ne.u32 p, left, 0; @p bra again;"
+      "st.global.u32 [%3], left; ended: }" ::"l"(__cvta_generic_to_global(counter)),
+      "r"(count), "n"(LSWM_MOST_POLLS), "l"(u64{0})
       : "memory");
 }
 
@@ -270,9 +276,10 @@ LSWM_DEVICE void expect_bytes(ByteCounter* counter, u32 bytes) {
 LSWM_DEVICE void send_to_block(u32 rank, u32* to, u32 word, ByteCounter* counter) {
   const auto mapped = [rank](const void* own) {
     u32 address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;"
-        : "=r"(address)
-        : "r"(shared_address(own)), "r"(rank));
+    // Volatile, or a large cluster's addresses would all be kept in registers.
+    asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
+                 : "=r"(address)
+                 : "r"(shared_address(own)), "r"(rank));
     return address;
   };
   asm volatile(

@@ -139,7 +139,8 @@ class alignas(kCacheLine) BackwardBlock {
         State<V> d = carried_.get(r, j);
         if (dy) d.h += access.load(dy + j);
         const V c = field(saved + j, kC, access), q = field(saved + j, kQ, access);
-        gradients_[kWo](n, j) = hidden_backward(d, field(saved + j, kAo, access), c, q);
+        gradients_[kWo](n, j) =
+            hidden_backward(d, hidden_slopes(field(saved + j, kAo, access), c, q));
         operand(kWo)(n, j) = c;
         carried_.c()(r, j) = d.c, carried_.q()(r, j) = d.q;
       });
@@ -157,7 +158,8 @@ class alignas(kCacheLine) BackwardBlock {
         State<V> d = carried_.get(r, j);
         d.c += products_[kWo](r, j);
         const V c_before = control == kReset ? default_state<V>().c : field(before + j, kC, access);
-        const Deltas<V> e = cell_backward(d, c_before, now(kAf), now(kAi), now(kK), now(kV));
+        const Deltas<V> e =
+            cell_backward(d, cell_slopes(c_before, now(kAf), now(kAi), now(kK), now(kV)));
         gradients_[kWf](n, j) = e.f, gradients_[kWi](n, j) = e.i;
         gradients_[kWq](n, j) = e.q, gradients_[kWk](n, j) = e.k, gradients_[kWv](n, j) = e.v;
         carried_.c()(r, j) = d.c;
@@ -183,8 +185,9 @@ class alignas(kCacheLine) BackwardBlock {
                                     : State<V>{V{}, was(kC), was(kQ), was(kK), was(kV)};
         const V u = field(saved + j, kU, access);
         State<V> d = carried_.get(r, j);
-        operands_backward(
-            d, {product(kWf) + product(kWi), product(kWq), product(kWk), product(kWv)}, u, before);
+        operands_backward(d,
+                          {product(kWf) + product(kWi), product(kWq), product(kWk), product(kWv)},
+                          operand_slopes(u, before));
         const Operands<V> a = operands(u, before);
         operand(kWi)(n, j) = a.u;
         operand(kWq)(n, j) = a.q, operand(kWk)(n, j) = a.k, operand(kWv)(n, j) = a.v;

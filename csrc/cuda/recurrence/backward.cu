@@ -1,7 +1,7 @@
 // The backward sweep, on transposed weights. It records each step's deltas on a tape, from which
 // large matrix products make the weights' gradients afterwards.
+#include "cuda/recurrence/carried.cuh"
 #include "cuda/recurrence/tape.cuh"
-#include "cuda/recurrence/team.cuh"
 
 using namespace lswm;
 
@@ -23,11 +23,30 @@ struct BackwardCall {
 
 struct Shared {
   Team::Shared team;
-  Controls::Ring controls;
+  Commands::Ring commands;
   Inputs::Ring dy;
-  Records::Ring saved;
+  RecordReader::Ring saved;
 };
 static_assert(sizeof(Shared) + kSharedTileBytes == SHARED_BYTES);
+
+// What the tensors hold for one feature at one step. Past step 0, the record is the first state.
+struct Fetched {
+  Record record;
+  float dy;
+  Command command;
+};
+
+// What a thread carries into each phase, for one feature.
+struct IntoOutput {
+  Record record;
+  float eo, eq, dc, dk, dv;
+  Command command;
+};
+struct IntoCell {
+  Fetched earlier;
+  float dc, back_q, u;
+  Command command;
+};
 
 LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
   Shared& shared = *shared_memory<Shared>();
@@ -35,114 +54,154 @@ LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
   const int steps = sizes.steps;
   Team team(shared.team, call.workspace, sizes, job);
   const Place& place = team.place;
-  Controls controls(shared.controls, call.control, sizes, place);
-  Records records(shared.saved, call.saved, sizes, place);
+  Commands commands(shared.commands, call.control, sizes, place);
+  RecordReader records(shared.saved, call.saved, sizes, place);
   Inputs dys(shared.dy, call.dy, sizes, place);
   Outputs dxs(call.dx, sizes, place);
   Tape tape(call.tape, call.plane_stride, sizes, place);
+  Carried<IntoOutput> into_output(call.workspace, sizes);
+  Carried<IntoCell> into_cell(call.workspace, sizes);
+  // The gradients that a step starts from. Only a held step needs them, and the end of the sweep.
+  Kept<State<float>> start(call.workspace, sizes);
 
-  // n counts steps from the last one.
-  const auto request = [&](int n, u32 slot) {
-    controls.request(slot, n < steps);
-    records.request(slot, n < steps);
-    dys.request(slot, n < steps);
+  const auto request = [&](Moment when) {
+    commands.request(when);
+    records.request(when);
+    dys.request(when);
     commit_copies();
   };
 #pragma unroll
-  for (int n = 0; n < kLookahead; ++n) request(n, n);
+  for (int n = 0; n < kLookahead; ++n) request({n, 0});
 
-  State<float> d[kFeatures];  // the carried gradients; a held step leaves them as they are
-  LSWM_EACH_FEATURE(j) {
-    d[j] = StateAccess(sizes, place).load(call.last_gradient, j);
-    records.set_first_state(j, StateAccess(sizes, place).load(call.first_state, j));
-  }
-
-  // A step needs its own record and the state before it, so these belong to the step to come.
-  // Past step 0 the record is the first state.
-  Record earlier[kFeatures];
-  u32 control;
-  float dy[kFeatures];
-  const auto record = [&](int n, int j) {
-    return records.read(n < steps ? u32(n) % kLookahead : Records::kFirstState, j);
+  const auto load_first_state = [&](Moment when) {
+    LSWM_EACH_FEATURE(j) {
+      records.set_first_state(j, StateAccess(sizes, place, when).load(call.first_state, j));
+    }
   };
-  const auto fetch = [&](int n) {
-    const u32 slot = u32(n) % kLookahead;
-    LSWM_EACH_FEATURE(j) earlier[j] = record(n, j);
-    control = controls.read(slot);
-    dys.read(slot, dy);
-    request(n + kLookahead, slot);
+
+  // These belong to the step to come.
+  Fetched earlier[kFeatures];
+  HiddenSlopes<float> hidden[kFeatures];
+  const auto fetch = [&](Moment when) {
+    await_copies<kLookahead - 1>();
+    if (COOPERATIVE && when.step == steps) load_first_state(when);
+    LSWM_EACH_FEATURE(j) {
+      earlier[j] = {records.read(when, j), dys.read(when, j), commands.read(when)};
+    }
+    request(ahead_of(when, sizes));
+  };
+  const auto find_hidden_slopes = [&] {
+    LSWM_EACH_FEATURE(j) {
+      const Record& record = earlier[j].record;
+      hidden[j] = hidden_slopes(record[kAo], record[kC], record[kQ]);
+    }
   };
 
   // As in the forward, the loop turns over in mid-step.
-  Sent<kOutputPhase> output_deltas;
-  State<float> working[kFeatures];
-  const auto begin_step = [&] {
+  const auto begin_step = [&](Moment when) {
+    const Command command = earlier[0].command;
+    Sent<kOutputPhase> deltas;
     LSWM_EACH_FEATURE(j) {
-      State<float>& e = working[j] = d[j];
-      e.h += dy[j];
-      output_deltas[j][0] = hidden_backward(e, earlier[j][kAo], earlier[j][kC], earlier[j][kQ]);
-      output_deltas[j][1] = e.q;
+      State<float> d = start[j];
+      d.h += earlier[j].dy;
+      deltas[j][0] = hidden_backward(d, hidden[j]);
+      deltas[j][1] = d.q;
+      into_output[j] = {earlier[j].record, deltas[j][0], d.q, d.c, d.k, d.v, command};
     }
-    team.send<kOutputPhase>(output_deltas);
+    team.send<kOutputPhase>(when.turn, deltas);
+    into_output.park(when.turn);
+    if (command.holds() || when.step == steps) start.park(when.turn);
   };
 
-  await_copies<kLookahead - 1>();
-  fetch(0);
-  begin_step();
-#pragma unroll 1
-  for (int n = 0; n < steps; ++n) {
-    const bool held = control == kHold, reset = control == kReset;
-    Record now[kFeatures];
-    float c_before[kFeatures];
-    await_copies<kLookahead - 1>();
-    LSWM_EACH_FEATURE(j) {
-      now[j] = earlier[j];
-      c_before[j] = record(n + 1, j).state(reset).c;
-      d[j] = select(held, d[j], working[j]);
-    }
-    tape.begin_step(held);
-    tape.write(kWo, [&](int j) { return output_deltas[j][0]; });
-    tape.write(kWq, [&](int j) { return output_deltas[j][1]; });
-    tape.write(kCell, [&](int j) { return stored_cell(now[j][kC]); });
-    tape.write(kInput, [&](int j) { return now[j][kU]; });
+  if (!COOPERATIVE) load_first_state({});
+  each_turn(sizes, [&](int turn) {
+    const StateAccess access(sizes, place, {0, turn});
+    LSWM_EACH_FEATURE(j) start[j] = access.load(call.last_gradient, j);
+    fetch({0, turn});
+    find_hidden_slopes();
+    begin_step({0, turn});
+  });
 
+  const auto output_phase = [&](Moment now) {
+    into_output.restore(now.turn);
+    const Command command = into_output[0].command;
+    CellSlopes<float> slopes[kFeatures];
     Products r;
+    team.multiply<kOutputPhase>(now, r, [&] {
+      fetch({now.step + 1, now.turn});
+      LSWM_EACH_FEATURE(j) {
+        const Record& own = into_output[j].record;
+        const float c_before = earlier[j].record.state(command.resets()).c;
+        slopes[j] = cell_slopes(c_before, own[kAf], own[kAi], own[kK], own[kV]);
+      }
+      tape.write(now, command, kCell,
+                 [&](int j) { return stored_cell(into_output[j].record[kC]); });
+      tape.write(now, command, kWo, [&](int j) { return into_output[j].eo; });
+      tape.write(now, command, kWq, [&](int j) { return into_output[j].eq; });
+    });
     Sent<kCellPhase> deltas;
-    team.multiply<kOutputPhase>(n, r);
     LSWM_EACH_FEATURE(j) {
-      State<float> next = d[j];
-      next.c += r[j][kWo];
-      const Record& own = now[j];
-      const Deltas<float> e =
-          cell_backward(next, c_before[j], own[kAf], own[kAi], own[kK], own[kV]);
+      const IntoOutput& own = into_output[j];
+      State<float> d{0.0f, own.dc + r[j][kWo], 0.0f, own.dk, own.dv};
+      const Deltas<float> e = cell_backward(d, slopes[j]);
       deltas[j][0] = e.k, deltas[j][1] = e.v, deltas[j][2] = e.f, deltas[j][3] = e.i;
-      d[j] = select(held, d[j], next);
+      into_cell[j] = {earlier[j], d.c, r[j][kWq], own.record[kU], command};
     }
-    team.send<kCellPhase>(deltas);
-
-    fetch(n + 1);
-    const auto before = [&](int j) { return earlier[j].state(reset); };
+    team.send<kCellPhase>(now.turn, deltas);
+    into_cell.park(now.turn);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) tape.write(matrix_at(i), [&](int j) { return deltas[j][i]; });
-    tape.write(kForQ, [&](int j) { return operands(now[j][kU], before(j)).q; });
-    tape.write(kForK, [&](int j) { return operands(now[j][kU], before(j)).k; });
-    tape.write(kForV, [&](int j) { return operands(now[j][kU], before(j)).v; });
+    for (int i = 0; i < 4; ++i) {
+      tape.write(now, command, matrix_at(i), [&](int j) { return deltas[j][i]; });
+    }
+  };
 
-    team.multiply<kCellPhase>(n, r);
+  const auto cell_phase = [&](Moment now) {
+    into_cell.restore(now.turn);
+    const Command command = into_cell[0].command;
+    OperandSlopes<float> slopes[kFeatures];
+    Products r;
+    team.multiply<kCellPhase>(now, r, [&] {
+      Operands<float> in[kFeatures];
+      LSWM_EACH_FEATURE(j) {
+        earlier[j] = into_cell[j].earlier;
+        const State<float> before = earlier[j].record.state(command.resets());
+        slopes[j] = operand_slopes(into_cell[j].u, before);
+        in[j] = operands(into_cell[j].u, before);
+      }
+      tape.write(now, command, kInput, [&](int j) { return in[j].u; });
+      tape.write(now, command, kForQ, [&](int j) { return in[j].q; });
+      tape.write(now, command, kForK, [&](int j) { return in[j].k; });
+      tape.write(now, command, kForV, [&](int j) { return in[j].v; });
+      find_hidden_slopes();
+    });
+    if (command.holds()) start.restore(now.turn);
     float dx[kFeatures];
     LSWM_EACH_FEATURE(j) {
-      State<float> next = d[j];
-      const Operands<float> back{r[j][kWf] + r[j][kWi], r[j][kWq], r[j][kWk], r[j][kWv]};
-      operands_backward(next, back, now[j][kU], before(j));
-      dx[j] = held ? 0.0f : next.h;
-      if constexpr (kClipped) next = clamped(next, clip);
-      d[j] = select(held, d[j], select(reset, {}, next));
+      State<float> d{0.0f, into_cell[j].dc};
+      const Operands<float> back{r[j][kWf] + r[j][kWi], into_cell[j].back_q, r[j][kWk], r[j][kWv]};
+      operands_backward(d, back, slopes[j]);
+      dx[j] = command.holds() ? 0.0f : d.h;
+      if constexpr (kClipped) d = clamped(d, clip);
+      start[j] = select(command.holds(), start[j], select(command.resets(), {}, d));
     }
-    begin_step();  // past step 0, its results go unused
-    dxs.write(dx);
+    begin_step({now.step + 1, now.turn});  // past step 0, its results go unused
+    LSWM_EACH_FEATURE(j) dxs.write(now, j, dx[j]);
+  };
+
+#pragma unroll 1
+  for (int n = 0; n < steps; ++n) {
+    dxs.advance(), tape.advance();
+    team.begin_phase<kOutputPhase>(n);
+    each_turn(sizes, [&](int turn) { output_phase({n, turn}); });
+    team.begin_phase<kCellPhase>(n);
+    each_turn(sizes, [&](int turn) { cell_phase({n, turn}); });
   }
 
-  LSWM_EACH_FEATURE(j) StateAccess(sizes, place).store(call.first_gradient, j, d[j]);
+  each_turn(sizes, [&](int turn) {
+    start.restore(turn);
+    const StateAccess access(sizes, place, {steps, turn});
+    LSWM_EACH_FEATURE(j) access.store(call.first_gradient, j, start[j]);
+  });
   await_copies<0>();  // the look past the end left copies in flight
   team.finish(steps);
 }

@@ -1,6 +1,6 @@
 // The forward sweep. Weights and state stay on chip for all steps, and only operands move.
+#include "cuda/recurrence/carried.cuh"
 #include "cuda/recurrence/streams.cuh"
-#include "cuda/recurrence/team.cuh"
 
 using namespace lswm;
 
@@ -18,10 +18,31 @@ struct ForwardCall {
 
 struct Shared {
   Team::Shared team;
-  Controls::Ring controls;
+  Commands::Ring commands;
   Inputs::Ring x;
 };
 static_assert(sizeof(Shared) + kSharedTileBytes == SHARED_BYTES);
+
+// What a thread carries into each phase, for one feature.
+struct IntoCell {
+  float c, q, u;
+  Command command;
+};
+struct IntoOutput {
+  float c, k, v, u, af, ai;
+  Command command;
+};
+
+// A step's first operands are u = h + drive, and u times two factors. Only h arrives late.
+struct Outlook {
+  float drive, k_factor, v_factor;
+
+  LSWM_DEVICE static Outlook of(float x, Command command, State<float> before) {
+    before = select(command.resets(), default_state<float>(), before);
+    const Operands<float> factors = operands(1.0f, before);
+    return {(command.holds() ? 0.0f : x) + softsign(before.c).value, factors.k, factors.v};
+  }
+};
 
 LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
   Shared& shared = *shared_memory<Shared>();
@@ -29,98 +50,130 @@ LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
   const int steps = sizes.steps;
   Team team(shared.team, call.workspace, sizes, job);
   const Place& place = team.place;
-  Controls controls(shared.controls, call.control, sizes, place);
+  Commands commands(shared.commands, call.control, sizes, place);
   Inputs xs(shared.x, call.x, sizes, place);
   Outputs ys(call.y, sizes, place);
-  Cursor<Element> saved(call.saved, sizes, place, place.feature * kSavedFields);
+  RecordWriter saved(call.saved, sizes, place);
+  Carried<IntoCell> into_cell(call.workspace, sizes);
+  Carried<IntoOutput> into_output(call.workspace, sizes);
+  // The state that a step starts from. Only a held step needs all of it, and the end of the sweep.
+  Kept<State<float>> start(call.workspace, sizes);
 
-  const auto request = [&](int t, u32 slot) {
-    controls.request(slot, t < steps);
-    xs.request(slot, t < steps);
+  const auto request = [&](Moment when) {
+    commands.request(when);
+    xs.request(when);
     commit_copies();
   };
 #pragma unroll
-  for (int t = 0; t < kLookahead; ++t) request(t, t);
+  for (int t = 0; t < kLookahead; ++t) request({t, 0});
 
-  State<float> state[kFeatures];
   float b[kFeatures][kMatrices];
   LSWM_EACH_FEATURE(j) {
-    state[j] = StateAccess(sizes, place).load(call.first_state, j);
 #pragma unroll
     for (int m = 0; m < kMatrices; ++m) {
       const i64 index = (place.head * kMatrices + m) * sizes.width + place.feature + j;
-      b[j][m] = place.real(j) ? load_global(call.bias + index) : 0.0f;
+      b[j][m] = place.feature + j < sizes.width ? load_global(call.bias + index) : 0.0f;
     }
   }
 
-  // Past the end, these are kRun and zeros.
-  u32 control;
-  float x[kFeatures];
-  const auto fetch = [&](int t) {
+  // These belong to the step to come. Past the end, its command is to run and its input is zero.
+  Command command;
+  Outlook outlook[kFeatures];
+  State<float> state[kFeatures];
+  const auto look_at = [&](Moment when) {
     await_copies<kLookahead - 1>();
-    const u32 slot = u32(t) % kLookahead;
-    control = controls.read(slot);
-    xs.read(slot, x);
-    request(t + kLookahead, slot);
+    command = commands.read(when);
+    LSWM_EACH_FEATURE(j) outlook[j] = Outlook::of(xs.read(when, j), command, state[j]);
+    request(ahead_of(when, sizes));
   };
 
-  // The loop turns over in mid-step, where it must wait anyway, so the branch costs no time.
-  bool held;
-  Operands<float> in[kFeatures];
-  const auto begin_step = [&] {
-    held = control == kHold;
+  // The loop turns over in mid-step, where it must wait anyway.
+  const auto begin_step = [&](Moment when) {
     Sent<kCellPhase> sent;
     LSWM_EACH_FEATURE(j) {
-      state[j] = select(control == kReset, default_state<float>(), state[j]);
-      in[j] = operands(mixed_input(held ? 0.0f : x[j], state[j]), state[j]);
-      sent[j][0] = in[j].k, sent[j][1] = in[j].v, sent[j][2] = in[j].u;
+      const State<float> before = select(command.resets(), default_state<float>(), state[j]);
+      const float u = before.h + outlook[j].drive;
+      sent[j][0] = u * outlook[j].k_factor, sent[j][1] = u * outlook[j].v_factor, sent[j][2] = u;
+      into_cell[j] = {before.c, before.q, u, command};
+      start[j] = before;
     }
-    team.send<kCellPhase>(sent);
+    team.send<kCellPhase>(when.turn, sent);
+    into_cell.park(when.turn);
+    if (command.holds() || when.step == steps) start.park(when.turn);
   };
 
-  fetch(0);
-  begin_step();
-#pragma unroll 1
-  for (int t = 0; t < steps; ++t) {
-    Products a;
-    State<float> next[kFeatures];
-    Sent<kOutputPhase> sent;
-    team.multiply<kCellPhase>(t, a);
-    LSWM_EACH_FEATURE(j) {
-      a[j][kWf] += b[j][kWf];
-      a[j][kWi] += b[j][kWi];
-      next[j].k = a[j][kWk] + b[j][kWk];
-      next[j].v = a[j][kWv] + b[j][kWv];
-      next[j].c = next_cell(state[j].c, a[j][kWf], a[j][kWi], next[j].k, next[j].v);
-      sent[j][0] = next[j].c / kCellOperandScale, sent[j][1] = in[j].q;
-    }
-    team.send<kOutputPhase>(sent);
+  each_turn(sizes, [&](int turn) {
+    const StateAccess access(sizes, place, {0, turn});
+    LSWM_EACH_FEATURE(j) state[j] = access.load(call.first_state, j);
+    look_at({0, turn});
+    begin_step({0, turn});
+  });
 
-    fetch(t + 1);
-    team.multiply<kOutputPhase>(t, a);
+  const auto cell_phase = [&](Moment now) {
+    into_cell.restore(now.turn);
+    Products a;
+    Sent<kOutputPhase> sent;
+    team.multiply<kCellPhase>(now, a, [&] {
+      LSWM_EACH_FEATURE(j) sent[j][1] = into_cell[j].u * softsign(into_cell[j].q).value;
+    });
+    LSWM_EACH_FEATURE(j) {
+      const float af = a[j][kWf] + b[j][kWf], ai = a[j][kWi] + b[j][kWi];
+      const float k = a[j][kWk] + b[j][kWk], v = a[j][kWv] + b[j][kWv];
+      into_output[j] = {next_cell(into_cell[j].c, af, ai, k, v),
+                        k,
+                        v,
+                        into_cell[j].u,
+                        af,
+                        ai,
+                        into_cell[j].command};
+      sent[j][0] = into_output[j].c / kCellOperandScale;
+    }
+    team.send<kOutputPhase>(now.turn, sent);
+    into_output.park(now.turn);
+  };
+
+  const auto output_phase = [&](Moment now) {
+    into_output.restore(now.turn);
+    const Moment next{now.step + 1, now.turn};
+    const bool held = into_output[0].command.holds();
+    Products a;
+    team.multiply<kOutputPhase>(now, a, [&] {
+      if (held) start.restore(now.turn);
+      LSWM_EACH_FEATURE(j) {
+        const IntoOutput& own = into_output[j];
+        state[j] = select(held, start[j], {0.0f, own.c, 0.0f, own.k, own.v});
+      }
+      look_at(next);
+    });
     float y[kFeatures];
     Record records[kFeatures];
     LSWM_EACH_FEATURE(j) {
-      const float ao = a[j][kWo] * kCellOperandScale + b[j][kWo];
-      next[j].q = a[j][kWq] + b[j][kWq];
-      next[j].h = next_hidden(ao, next[j].c, next[j].q);
-      y[j] = held ? 0.0f : next[j].h;
-      state[j] = select(held, state[j], next[j]);
-      records[j] = Record::from(state[j], in[j].u, a[j][kWf], a[j][kWi], ao);
+      const IntoOutput& own = into_output[j];
+      const float ao = a[j][kWo] * kCellOperandScale + b[j][kWo], q = a[j][kWq] + b[j][kWq];
+      const float h = next_hidden(ao, own.c, q);
+      y[j] = held ? 0.0f : h;
+      state[j] = select(held, state[j], {h, own.c, q, own.k, own.v});
+      records[j] = Record::from(state[j], own.u, own.af, own.ai, ao);
     }
-    begin_step();  // after the last step, this changes nothing
+    begin_step(next);  // after the last step, this changes nothing
 
-    ys.write(y);
-    auto* chunks = reinterpret_cast<Record::Chunk*>(saved.advance());
-    LSWM_EACH_FEATURE(j) {
-#pragma unroll
-      for (const Record::Chunk& chunk : records[j].chunks) {
-        store_global_if(saved.exists() && place.real(j), chunks++, chunk);
-      }
-    }
+    LSWM_EACH_FEATURE(j) ys.write(now, j, y[j]), saved.write(now, j, records[j]);
+  };
+
+#pragma unroll 1
+  for (int t = 0; t < steps; ++t) {
+    ys.advance(), saved.advance();
+    team.begin_phase<kCellPhase>(t);
+    each_turn(sizes, [&](int turn) { cell_phase({t, turn}); });
+    team.begin_phase<kOutputPhase>(t);
+    each_turn(sizes, [&](int turn) { output_phase({t, turn}); });
   }
 
-  LSWM_EACH_FEATURE(j) StateAccess(sizes, place).store(call.last_state, j, state[j]);
+  each_turn(sizes, [&](int turn) {
+    start.restore(turn);
+    const StateAccess access(sizes, place, {steps, turn});
+    LSWM_EACH_FEATURE(j) access.store(call.last_state, j, start[j]);
+  });
   await_copies<0>();  // the look past the end left copies in flight
   team.finish(steps);
 }

@@ -76,11 +76,11 @@ class Run {
     for (int i = -1; i < kRunSteps; ++i) {
       const bool exists = first + i >= 0 && first + i < steps;
       const auto* records =
-          reinterpret_cast<const Record*>(call_.saved.at(row, first + i, corner_.head));
+          reinterpret_cast<const Record::Chunk*>(call_.saved.at(row, first + i, corner_.head));
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const bool real = exists && input + j < width;
-        records_[i + 1][j] = real ? Record{load_global(records[input + j].chunks)} : Record{};
+        records_[i + 1][j].set_chunk(0, real ? load_global(records + input + j) : Record::Chunk{});
       }
       if (i < 0) continue;
       const u32* control = call_.control.at(row, first + i, 0);

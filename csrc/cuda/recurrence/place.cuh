@@ -1,7 +1,8 @@
 // Which row and features a thread carries through time.
 //
-// A job is all steps of a few rows of one head, and a team is the threads that run it. The rows of
-// a job sit in the team's seats.
+// A job is all steps of some rows of one head, and a team is the threads that run it. The rows of a
+// job sit in the team's seats. A grid's job may have more rows than seats, which then take turns
+// within each phase, so that one barrier serves them all.
 #pragma once
 
 #include "cuda/recurrence/settings.cuh"
@@ -14,6 +15,7 @@ namespace lswm {
 constexpr int kFeatures = FEATURES;  // per thread, adjacent
 constexpr int kSeats = SEATS;
 constexpr bool kBackward = BACKWARD;
+constexpr bool kTakesTurns = TAKES_TURNS;
 
 // In the forward, Wf and Wi share their operand.
 template <Phase kPhase>
@@ -25,39 +27,60 @@ using Sent = float[kFeatures][kOperandsIn<kPhase>];
 using Products = float[kFeatures][kMatrices];
 
 struct Sizes {
-  i64 rows, steps, heads, width, rows_per_job, jobs;
+  i64 rows, steps, heads, width, rows_per_turn, turns, jobs;
 };
+
+LSWM_DEVICE int turns_of(const Sizes& sizes) {
+  const int turns = kTakesTurns ? sizes.turns : 1;
+  __builtin_assume(turns > 0);
+  return turns;
+}
+
+// Steps are counted in the order of the sweep, so the backward's step 0 is the last in time.
+struct Moment {
+  int step, turn;
+};
+
+// Zero, which the compiler cannot know. What depends on it is computed anew at every moment, and so
+// takes no register in between.
+LSWM_DEVICE u32 fresh_zero(Moment when, const Sizes& sizes) {
+  return (when.step + when.turn) & u32(sizes.turns >> 32);
+}
 
 struct Place {
   int seat;
-  int feature;  // its first, in the head
-  i64 row, head;
-  bool has_row;
-  // How many of its features the tensors have. It computes the others too, on zeros.
-  int real_features;
+  int feature;  // its first, in the head. Past the head's width, it computes on zeros.
+  u32 head;
+  i64 row;  // in turn 0
+  int turns_with_row;
 
   LSWM_DEVICE Place(const Sizes& sizes, u32 job, int seat, int feature)
       : seat(seat), feature(feature) {
-    const u32 heads = sizes.heads;
+    const u32 heads = sizes.heads, rows_per_turn = sizes.rows_per_turn;
+    const u32 rows_per_job = turns_of(sizes) * rows_per_turn;
     head = job % heads;
-    row = job / heads * sizes.rows_per_job + seat;
-    has_row = seat < sizes.rows_per_job && row < sizes.rows;
-    real_features = has_row ? max(0, min(int(sizes.width) - feature, kFeatures)) : 0;
+    row = i64{job / heads} * rows_per_job + seat;
+    const u32 rows_left = max(0LL, min(sizes.rows - row, i64{rows_per_job}));
+    const int turns = kTakesTurns ? (rows_left + rows_per_turn - 1) / rows_per_turn : rows_left > 0;
+    turns_with_row = seat < rows_per_turn ? turns : 0;
   }
 
-  LSWM_DEVICE bool real(int j) const { return j < real_features; }
+  LSWM_DEVICE bool has_row(int turn) const { return turn < turns_with_row; }
 };
 
 // A thread's part of a state, or of its gradient: [rows, 5, heads · width].
 class StateAccess {
  public:
-  LSWM_DEVICE StateAccess(const Sizes& sizes, const Place& place)
-      : place_(place),
-        field_(sizes.heads * sizes.width),
-        first_(place.row * 5 * field_ + place.head * sizes.width + place.feature) {}
+  LSWM_DEVICE StateAccess(const Sizes& sizes, const Place& place, Moment when) {
+    const int zero = fresh_zero(when, sizes), feature = place.feature + zero;
+    const i64 row = place.row + (when.turn + zero) * sizes.rows_per_turn;
+    field_ = sizes.heads * sizes.width;
+    first_ = row * 5 * field_ + (place.head + zero) * sizes.width + feature;
+    features_ = place.has_row(when.turn + zero) ? int(sizes.width) - feature : 0;
+  }
 
   LSWM_DEVICE State<float> load(const float* state, int j) const {
-    if (!place_.real(j)) return {};
+    if (j >= features_) return {};
     const auto field = [&](int i) { return load_global(state + first_ + i * field_ + j); };
     return {field(0), field(1), field(2), field(3), field(4)};
   }
@@ -66,13 +89,13 @@ class StateAccess {
     const float fields[] = {value.h, value.c, value.q, value.k, value.v};
 #pragma unroll
     for (int i = 0; i < 5; ++i) {
-      store_global_if(place_.real(j), state + first_ + i * field_ + j, fields[i]);
+      store_global_if(j < features_, state + first_ + i * field_ + j, fields[i]);
     }
   }
 
  private:
-  const Place& place_;
   i64 field_, first_;
+  int features_;  // that the tensor has from the first on
 };
 
 }  // namespace lswm

@@ -32,23 +32,35 @@ LSWM_DEVICE float stored_cell(float c) {
   return kShortRange ? copysignf(square_root(fabsf(c)), c) : c;
 }
 
+constexpr int kPerWord = 4 / sizeof(Element);
+using Word = Packed<Element, kPerWord>;
+
 // One feature at one step, in the order of `Saved`.
 struct Record {
-  static constexpr int kPerChunk = 16 / sizeof(Element), kChunks = kSavedFields / kPerChunk;
-  using Chunk = Packed<Element, kPerChunk>;
-  Chunk chunks[kChunks];
+  static constexpr int kChunks = kSavedFields / kPerWord / 4;
+  using Chunk = Vector<Word, 4>;  // what one access moves
+  Word words[4 * kChunks];
 
   LSWM_DEVICE static Record from(const State<float>& s, float u = 0.0f, float af = 0.0f,
                                  float ai = 0.0f, float ao = 0.0f) {
     const float fields[kSavedFields] = {stored_cell(s.c), s.q, s.k, s.v, u, af, ai, ao};
     Record record;
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) record.chunks[i] = Chunk::from(fields + i * kPerChunk);
+    for (int i = 0; i < 4 * kChunks; ++i) record.words[i] = Word::from(fields + i * kPerWord);
     return record;
   }
 
+  LSWM_DEVICE Chunk chunk(int i) const {
+    return {{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]}};
+  }
+
+  LSWM_DEVICE void set_chunk(int i, const Chunk& chunk) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) words[4 * i + k] = chunk.at[k];
+  }
+
   LSWM_DEVICE float operator[](Saved field) const {
-    const float value = chunks[field / kPerChunk][field % kPerChunk];
+    const float value = words[field / kPerWord][field % kPerWord];
     return kShortRange && field == kC ? value * fabsf(value) : value;
   }
 

@@ -36,6 +36,7 @@ struct Workspace {
   Tile* tiles;    // [heads, tiles of a thread, threads of a team], written by pack.cu
   void* extra;    // a cluster's fp32 scales, or a grid's operands
   u32* counters;  // for a grid's barriers; zero at the launch
+  u32* parked;    // for a grid that takes turns; see carried.cuh
 };
 
 }  // namespace lswm

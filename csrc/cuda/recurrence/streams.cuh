@@ -1,97 +1,91 @@
-// Tensors as a thread sees them: one step after another, in the order of its sweep.
+// Tensors as a thread sees them: one moment after another, in the order of its sweep.
 #pragma once
 
-#include "cuda/recurrence/place.cuh"
-#include "cuda/recurrence/record.cuh"
+#include "cuda/recurrence/cursor.cuh"
 
 namespace lswm {
 
 constexpr bool kControlled = CONTROLLED;
 constexpr int kLookahead = LOOKAHEAD;  // steps; a trip to DRAM outlasts one
 
-template <class T>
-class Cursor {
- public:
-  // `offset` counts elements from the start of the head.
-  LSWM_DEVICE Cursor(const Sequence<T>& sequence, const Sizes& sizes, const Place& place,
-                     int offset)
-      : stride_(sequence.strides.step), exists_(sequence.data != nullptr) {
-    const i64 before_first = kBackward ? sizes.steps : -1;
-    address_ = reinterpret_cast<u64>(sequence.at(place.row, before_first, place.head) + offset);
-  }
+// What to fetch now: the next turn, or with one turn a step, kLookahead steps ahead.
+LSWM_DEVICE Moment ahead_of(Moment now, const Sizes& sizes) {
+  static_assert(!kTakesTurns || kLookahead == 1);
+  if (now.turn + 1 < turns_of(sizes)) return {now.step, now.turn + 1};
+  return {now.step + kLookahead, 0};
+}
 
-  LSWM_DEVICE bool exists() const { return exists_; }
-
-  // Returns each step's address in turn.
-  LSWM_DEVICE T* advance() {
-    address_ = kBackward ? address_ - stride_ : address_ + stride_;
-    return reinterpret_cast<T*>(address_);
-  }
-
- private:
-  u64 address_, stride_;
-  bool exists_;
-};
-
-// Fetches kUnits adjacent units a step into a ring in shared memory. A thread reads only what it
-// copied itself, so the ring needs no barrier. Units that it does not fetch read as zero.
-template <class T, class Unit, int kUnits, int kSlots = kLookahead>
+// Fetches a thread's features into a ring in shared memory, in whole Units. A thread reads only
+// what it copied itself, so the ring needs no barrier. Units that it does not fetch read as zero.
+template <class T, class Unit, int kUnits, int kFields = 1, int kSlots = kLookahead>
 class Prefetcher {
  public:
   using Ring = Unit[kSlots][kUnits][THREADS];
 
-  LSWM_DEVICE Prefetcher(Ring& ring, const Cursor<const T>& cursor, int real_units)
-      : ring_(ring), cursor_(cursor), real_units_(cursor.exists() ? real_units : 0) {}
+  LSWM_DEVICE Prefetcher(Ring& ring, const Sequence<const T>& tensor, const Sizes& sizes,
+                         const Place& place, int feature)
+      : steps_(sizes.steps), ring_(ring), cursor_(tensor, sizes, place, feature) {}
 
-  // Starts to fetch the next step.
-  LSWM_DEVICE void request(u32 slot, bool wanted) {
-    const Unit* from = reinterpret_cast<const Unit*>(cursor_.advance());
+  // For each moment in order.
+  LSWM_DEVICE void request(Moment when) {
+    cursor_.advance();
+    const Unit* from = reinterpret_cast<const Unit*>(cursor_.at(when));
 #pragma unroll
-    for (int i = 0; i < kUnits; ++i) copy_async(unit(slot, i), from + i, wanted && i < real_units_);
+    for (int i = 0; i < kUnits; ++i) {
+      const bool exists = cursor_.has(when, i * sizeof(Unit) / (kFields * sizeof(T)));
+      copy_async(unit(slot_of(when), i), from + i, exists && when.step < steps_);
+    }
   }
 
  protected:
+  LSWM_DEVICE static u32 slot_of(Moment when) { return u32(when.step) % kLookahead; }
   LSWM_DEVICE Unit* unit(u32 slot, int i) const { return &ring_[slot][i][threadIdx.x]; }
+
+  int steps_;
 
  private:
   Ring& ring_;
-  Cursor<const T> cursor_;
-  int real_units_;
+  Cursor<const T, kFields> cursor_;
+};
+
+// What a row does at one step.
+struct Command {
+  u32 control;
+
+  LSWM_DEVICE bool holds() const { return kControlled && control == kHold; }
+  LSWM_DEVICE bool resets() const { return kControlled && control == kReset; }
 };
 
 // Whole words, because no less can be fetched.
-class Controls : public Prefetcher<u32, u32, 1> {
+class Commands : public Prefetcher<u32, u32, 1> {
  public:
-  LSWM_DEVICE Controls(Ring& ring, const Sequence<const u32>& tensor, const Sizes& sizes,
+  LSWM_DEVICE Commands(Ring& ring, const Sequence<const u32>& tensor, const Sizes& sizes,
                        const Place& place)
-      : Prefetcher(ring, {tensor, sizes, place, 0}, place.has_row) {}
+      : Prefetcher(ring, tensor, sizes, place, 0) {}
 
-  LSWM_DEVICE void request(u32 slot, bool wanted) {
-    if constexpr (kControlled) Prefetcher::request(slot, wanted);
+  LSWM_DEVICE void request(Moment when) {
+    if constexpr (kControlled) Prefetcher::request(when);
   }
 
-  LSWM_DEVICE u32 read(u32 slot) const { return kControlled ? load_shared(unit(slot, 0)) : kRun; }
+  LSWM_DEVICE Command read(Moment when) const {
+    return {kControlled ? load_shared(unit(slot_of(when), 0)) : kRun};
+  }
 };
 
 // x or dy. A thread with one 16-bit feature fetches its neighbour too, to make up a word; the
 // launch code sees to it that such pairs are aligned.
-constexpr int kPerWord = 4 / sizeof(Element);
-using InputWord = Packed<Element, kPerWord>;
-
-class Inputs : public Prefetcher<Element, InputWord, (kFeatures + kPerWord - 1) / kPerWord> {
+class Inputs : public Prefetcher<Element, Word, (kFeatures + kPerWord - 1) / kPerWord> {
  public:
   LSWM_DEVICE Inputs(Ring& ring, const Sequence<const Element>& tensor, const Sizes& sizes,
                      const Place& place)
-      : Prefetcher(ring, {tensor, sizes, place, place.feature & -kPerWord},
-                   (place.real_features + kPerWord - 1) / kPerWord),
-        place_(place) {}
+      : Prefetcher(ring, tensor, sizes, place, place.feature & -kPerWord), place_(place) {}
 
-  LSWM_DEVICE void read(u32 slot, float (&values)[kFeatures]) const {
+  LSWM_DEVICE float read(Moment when, int j) const {
+    const Word* word = unit(slot_of(when), j / kPerWord);
     if constexpr (kFeatures < kPerWord) {
-      const Element* pair = reinterpret_cast<const Element*>(unit(slot, 0));
-      values[0] = to_float(load_shared(pair + place_.feature % 2));
+      return to_float(load_shared(reinterpret_cast<const Element*>(word) + place_.feature % 2));
     } else {
-      LSWM_EACH_FEATURE(j) values[j] = load_shared(unit(slot, j / kPerWord))[j % kPerWord];
+      return load_shared(word)[j % kPerWord];
     }
   }
 
@@ -100,50 +94,60 @@ class Inputs : public Prefetcher<Element, InputWord, (kFeatures + kPerWord - 1) 
 };
 
 // y or dx. They may lie at any address, so they are stored an element at a time.
-class Outputs {
+class Outputs : public Cursor<Element> {
  public:
   LSWM_DEVICE Outputs(const Sequence<Element>& tensor, const Sizes& sizes, const Place& place)
-      : cursor_(tensor, sizes, place, place.feature), place_(place) {}
+      : Cursor(tensor, sizes, place, place.feature) {}
 
-  LSWM_DEVICE void write(const float (&values)[kFeatures]) {
-    Element* to = cursor_.advance();
-    LSWM_EACH_FEATURE(j) {
-      store_global_if(cursor_.exists() && place_.real(j), to + j, from_float<Element>(values[j]));
-    }
+  LSWM_DEVICE void write(Moment when, int j, float value) const {
+    store_global_if(has(when, j), at(when) + j, from_float<Element>(value));
   }
-
- private:
-  Cursor<Element> cursor_;
-  const Place& place_;
 };
 
-// One slot beyond the ring holds the state before the first step, as if a step had saved it.
-class Records
-    : public Prefetcher<Element, Record::Chunk, kFeatures * Record::kChunks, kLookahead + 1> {
+class RecordWriter : public Cursor<Element, kSavedFields> {
  public:
-  static constexpr u32 kFirstState = kLookahead;
+  LSWM_DEVICE RecordWriter(const Sequence<Element>& tensor, const Sizes& sizes, const Place& place)
+      : Cursor(tensor, sizes, place, place.feature) {}
 
-  LSWM_DEVICE Records(Ring& ring, const Sequence<const Element>& tensor, const Sizes& sizes,
-                      const Place& place)
-      : Prefetcher(ring, {tensor, sizes, place, place.feature * kSavedFields},
-                   place.real_features * Record::kChunks) {}
+  LSWM_DEVICE void write(Moment when, int j, const Record& record) const {
+    auto* to = reinterpret_cast<Record::Chunk*>(at(when) + j * kSavedFields);
+#pragma unroll
+    for (int i = 0; i < Record::kChunks; ++i)
+      store_global_if(has(when, j), to + i, record.chunk(i));
+  }
+};
+
+// The state before the first step is read from a slot too, as if a step had saved it. A grid has no
+// room for one beyond its ring, and sets the state just before it is read.
+constexpr int kRecordSlots = kLookahead + !COOPERATIVE;
+
+class RecordReader : public Prefetcher<Element, Record::Chunk, kFeatures * Record::kChunks,
+                                       kSavedFields, kRecordSlots> {
+ public:
+  LSWM_DEVICE RecordReader(Ring& ring, const Sequence<const Element>& tensor, const Sizes& sizes,
+                           const Place& place)
+      : Prefetcher(ring, tensor, sizes, place, place.feature) {}
 
   LSWM_DEVICE void set_first_state(int j, const State<float>& s) {
     const Record record = Record::from(s);
 #pragma unroll
     for (int i = 0; i < Record::kChunks; ++i) {
-      store_shared(unit(kFirstState, j * Record::kChunks + i), record.chunks[i]);
+      store_shared(unit(kFirstState, j * Record::kChunks + i), record.chunk(i));
     }
   }
 
-  LSWM_DEVICE Record read(u32 slot, int j) const {
+  LSWM_DEVICE Record read(Moment when, int j) const {
+    const u32 slot = when.step < steps_ ? slot_of(when) : kFirstState;
     Record record;
 #pragma unroll
     for (int i = 0; i < Record::kChunks; ++i) {
-      record.chunks[i] = load_shared_whole(unit(slot, j * Record::kChunks + i));
+      record.set_chunk(i, load_shared_whole(unit(slot, j * Record::kChunks + i)));
     }
     return record;
   }
+
+ private:
+  static constexpr u32 kFirstState = kRecordSlots - 1;
 };
 
 }  // namespace lswm

@@ -14,35 +14,26 @@ constexpr bool kTapesOperands = TAPES_OPERANDS;
 enum TapeOperand { kInput = kMatrices, kForQ, kForK, kForV, kCell };
 
 // Writes planes of one shape, whose width is a multiple of 8: six of deltas, then five of operands.
-class Tape {
+class Tape : public Cursor<Element, 1, 8> {
  public:
   LSWM_DEVICE Tape(const Sequence<Element>& first_plane, const i64& plane_stride,
                    const Sizes& sizes, const Place& place)
-      : cursor_(first_plane, sizes, place, place.feature),
-        plane_stride_(kTapesOperands ? plane_stride : kWidth * sizeof(Element)),
-        real_(place.has_row && first_plane.data && (place.feature & -8) < int(sizes.width)) {}
+      : Cursor(first_plane, sizes, place, place.feature),
+        plane_stride_(kTapesOperands ? plane_stride : kWidth * sizeof(Element)) {}
 
-  // A held step records zeros.
-  LSWM_DEVICE void begin_step(bool held) {
-    address_ = reinterpret_cast<u64>(cursor_.advance());
-    held_ = held;
-  }
-
-  // `value(j)` is that of the thread's feature j.
+  // `value(j)` is that of the thread's feature j. A held step records zeros.
   template <class Value>
-  LSWM_DEVICE void write(int plane, Value value) const {
+  LSWM_DEVICE void write(Moment when, Command command, int plane, Value value) const {
     if (plane >= kMatrices && !kTapesOperands) return;
     using Values = Packed<Element, kFeatures>;
     float values[kFeatures];
     LSWM_EACH_FEATURE(j) values[j] = value(j);
-    auto* to = reinterpret_cast<Values*>(address_ + plane * plane_stride_);
-    store_global_if(real_, to, held_ ? Values{} : Values::from(values));
+    auto* to = reinterpret_cast<Values*>(u64(at(when)) + plane * plane_stride_);
+    store_global_if(has(when, 0), to, command.holds() ? Values{} : Values::from(values));
   }
 
  private:
-  Cursor<Element> cursor_;
-  u64 address_, plane_stride_;
-  bool real_, held_;
+  u64 plane_stride_;
 };
 
 }  // namespace lswm

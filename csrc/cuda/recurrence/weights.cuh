@@ -19,21 +19,30 @@ class Weights {
                 threadIdx.x),
         global_(workspace.tiles + head * kTiles * kTeamThreads + thread) {
 #pragma unroll
-    for (int i = 0; i < kSharedTiles; ++i) {
-      store_shared(shared_ + i * THREADS, fetch(kRegisterTiles + i));
+    for (int i = 0; i < kOnChip; ++i) {
+      if (is_shared(i)) store_shared(shared_ + shared_before(i) * THREADS, fetch(i));
     }
 #pragma unroll
-    for (int i = 0; i < kRegisterTiles; ++i) registers_[i] = fetch(i);
+    for (int i = 0; i < kOnChip; ++i) {
+      if (!is_shared(i)) registers_[i - shared_before(i)] = fetch(i);
+    }
   }
 
   // `i` must be known at compile time, once loops are unrolled.
   LSWM_DEVICE Tile tile(int i) const {
-    if (i < kRegisterTiles) return registers_[i];
-    if (i >= kRegisterTiles + kSharedTiles) return fetch(i);
-    return load_shared(shared_ + (i - kRegisterTiles) * THREADS);
+    if (i >= kOnChip) return fetch(i);
+    if (is_shared(i)) return load_shared(shared_ + shared_before(i) * THREADS);
+    return registers_[i - shared_before(i)];
   }
 
  private:
+  // The shared tiles are spread evenly, so that loading them overlaps the products of the others.
+  static constexpr int kOnChip = kRegisterTiles + kSharedTiles;
+  LSWM_DEVICE static constexpr int shared_before(int i) { return i * kSharedTiles / kOnChip; }
+  LSWM_DEVICE static constexpr bool is_shared(int i) {
+    return shared_before(i + 1) > shared_before(i);
+  }
+
   LSWM_DEVICE Tile fetch(int i) const { return load_global(global_ + i * kTeamThreads); }
 
   Tile registers_[kRegisterTiles];

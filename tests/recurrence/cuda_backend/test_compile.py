@@ -30,6 +30,7 @@ SAMPLE = [
 WIDE = [
     Variant(H100, bfloat16, 512, 4, 18),
     Variant(H100, float16, 768, 16, 24),
+    Variant(H100, bfloat16, 1024, 32, 32),
     Variant(H100, bfloat16, 1024, 8, 32),
     Variant(H100, bfloat16, 2048, 16, 128),
     Variant(A100, float32, 640, 16, 40),
@@ -55,11 +56,15 @@ def test_fits_the_device(variant):
 
 
 def assert_weights_stay_on_chip(variant, options, most_spills=0):
-    layout, counts = variant.layout, mix(time_loop(variant.sweep(*options), variant.target))
-    assert counts["LDL"] + counts["STL"] <= most_spills and counts["LD"] == 0
-    # A grid loads its share of six operands, 512 bytes a warp at a time, and polls two barriers.
-    operand_loads = 6 * layout.seats * layout.width * layout.dtype.itemsize // (8 * 512)
-    assert counts["LDG"] == (operand_loads + 2 if layout.cooperative else 0)
+    layout, loop = variant.layout, time_loop(variant.sweep(*options), variant.target)
+    counts = mix(loop)
+    assert counts["LDL"] + counts["STL"] <= most_spills and counts["LD"] == 0, options
+    # Tiles and operands are loaded 16 bytes at a time. A grid needs its share of six operands, and
+    # its turns start their first loads in two places.
+    wide_loads = sum(at.opcode.startswith("LDG.E.128") for at in loop)
+    operands = 6 * layout.seats * layout.width * layout.dtype.itemsize // (16 * layout.threads)
+    early = 2 * dict(variant.sweep(*options).defines)["LOADS_IN_FLIGHT"] * layout.takes_turns
+    assert wide_loads <= (operands + early) * layout.cooperative, options
 
 
 @pytest.mark.parametrize("variant", WIDE, ids="cuda-{}".format)
@@ -81,7 +86,9 @@ def test_every_specialisation_fits_the_device(variant):
     for options in PLAIN + WITH_OPTIONS:
         assert_fits(variant, options)
         if variant.layout.cooperative or variant.layout.blocks > 4:
-            assert_weights_stay_on_chip(variant, options, most_spills=20)
+            # In a few of a grid's backwards with options, ptxas reloads an address or two.
+            fullest = variant.layout.cooperative and options[0] and any(options[1:])
+            assert_weights_stay_on_chip(variant, options, most_spills=2 * fullest)
 
 
 @pytest.mark.parametrize(

@@ -28,13 +28,17 @@ CLUSTERED = Variant(H100, bfloat16, 256, 4)
 STREAMED_FP32 = Variant(RTX_4090, float32, 128, 4)
 GRID = Variant(A100, bfloat16, 256, 8, 8)
 GRID_FP32 = Variant(A100, float32, 256, 8, 8)
+TURNS = Variant(A100, bfloat16, 256, 19, 8)  # in three, of which the last has empty seats
 LARGE_CLUSTER = Variant(H100, bfloat16, 512, 4, 18)
 DISTINCT = [
     GRID,
     GRID_FP32,
+    TURNS,
+    Variant(A100, bfloat16, 256, 27, 16),
     LARGE_CLUSTER,
     Variant(RTX_4090, float16, 384, 16, 12),
     Variant(RTX_4090, float16, 256, 8, 4),
+    Variant(RTX_4090, float16, 256, 12, 4),
     HEADLINE,
     FULL,
     NARROW_FP32,
@@ -72,7 +76,7 @@ def test_odd_width_with_heads_and_every_option(running, variant):
         rows, heads = variant.rows, 1
     width = max(variant.width // 2, variant.width - 128) + 1
     problem = random_problem(rows, 3, width, heads, variant.dtype).but(
-        lengths=torch.tensor([3, 2, 0, 3, 3] * 4)[:rows],
+        lengths=torch.tensor([3, 2, 0, 3, 3] * 8)[:rows],
         resets=torch.arange(3) == torch.arange(1, rows + 1)[:, None] % 4,
         grad_clip=1.0,
     )
@@ -82,7 +86,7 @@ def test_odd_width_with_heads_and_every_option(running, variant):
         problem.check(backend)
 
 
-@pytest.mark.parametrize("variant", [HEADLINE, FULL, NARROW_FP32, CLUSTERED_FP32, GRID], ids=str)
+@pytest.mark.parametrize("variant", [HEADLINE, FULL, NARROW_FP32, CLUSTERED_FP32, TURNS], ids=str)
 def test_a_bad_row_spoils_no_other_in_its_team(running, variant):
     problem = problem_for(variant, 2)
     others = torch.arange(variant.rows) != 1
@@ -103,7 +107,7 @@ def test_a_rows_bits_do_not_depend_on_its_team(running):
     assert_same_bits(alone, {name: together[name][2:3] for name in ("y", "dx", "c")})
 
 
-@pytest.mark.parametrize("variant", [FULL, CLUSTERED, CLUSTERED_FP32, GRID], ids=str)
+@pytest.mark.parametrize("variant", [FULL, CLUSTERED, CLUSTERED_FP32, GRID, TURNS], ids=str)
 def test_teams_with_the_same_rows_get_the_same_bits(running, variant):
     """On a GPU, several waves of teams give a fault in memory ordering many chances to show."""
     with running(variant) as backend:
@@ -161,7 +165,7 @@ def sweep_both(problem, control=None, y=None, saved=None, dx=None):
     return results | {"dx": dx, "dstate": gradients.state, "dweight": gradients.weight}
 
 
-@pytest.mark.parametrize("variant", [FULL, NARROW_FP32, GRID], ids=str)
+@pytest.mark.parametrize("variant", [FULL, NARROW_FP32, GRID, TURNS], ids=str)
 def test_holding_between_steps_changes_nothing(running, variant):
     """`lengths` only holds at the end, but the contract allows it anywhere."""
     runs = torch.tensor([0, 1, 0, 0, 1, 1, 0]).bool()
@@ -211,7 +215,11 @@ def test_slices_at_odd_addresses_are_filled_and_nothing_else(running, variant):
 
 @pytest.mark.parametrize(
     "variant",
-    [Variant(H100, bfloat16, 1024, 8, 32), Variant(H100, bfloat16, 2048, 16, 128)],
+    [
+        Variant(H100, bfloat16, 1024, 8, 32),
+        Variant(H100, bfloat16, 1024, 12, 32),
+        Variant(H100, bfloat16, 2048, 16, 128),
+    ],
     ids=str,
 )
 def test_heads_that_fill_registers_and_shared_memory(running, variant):

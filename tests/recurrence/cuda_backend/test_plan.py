@@ -65,7 +65,7 @@ def test_rows_spread_over_the_sms(rows, heads, rows_per_job, features, blocks):
         (16, 512, 7, 512, 16, False),
         (28, 257, 7, 384, 12, False),
         (29, 512, 7, 512, 16, True),  # a second wave of clusters would be slower
-        (16, 512, 0, 512, 16, True),  # the device schedules no cluster this large
+        (16, 512, 0, 512, 32, True),  # the device schedules no cluster this large
         (16, 768, 0, 768, 24, True),
         (16, 1536, 0, 1536, 96, True),
         (16, 2048, 0, 2048, 128, True),
@@ -74,6 +74,15 @@ def test_rows_spread_over_the_sms(rows, heads, rows_per_job, features, blocks):
 def test_wide_heads_on_an_h100(rows, width, clusters, padded, blocks, cooperative):
     layout = plan.plan(H100, bfloat16, rows, 1, width, clusters).layout
     assert (layout.width, layout.blocks, layout.cooperative) == (padded, blocks, cooperative)
+
+
+@pytest.mark.parametrize(
+    ("rows", "teams", "turns", "rows_per_turn"),
+    [(32, 4, 1, 8), (33, 4, 2, 5), (128, 4, 4, 8), (256, 4, 8, 8), (257, 4, 5, 7)],
+)
+def test_many_rows_take_turns_in_few_waves(rows, teams, turns, rows_per_turn):
+    chosen = plan.plan(H100, bfloat16, rows, 1, 1024)
+    assert (chosen.teams, chosen.turns, chosen.rows_per_turn) == (teams, turns, rows_per_turn)
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
@@ -87,7 +96,7 @@ def test_every_plan_covers_its_rows_and_fits_its_device(target, dtype, data):
     layout, jobs_per_head = chosen.layout, chosen.jobs // heads
     assert width <= layout.width < max(width + 128, 2 * width)
     assert (jobs_per_head - 1) * chosen.rows_per_job < rows <= jobs_per_head * chosen.rows_per_job
-    assert chosen.rows_per_job <= layout.seats
+    assert chosen.rows_per_turn <= layout.seats and layout.takes_turns == (chosen.turns > 1)
     if layout.cooperative:  # all its blocks must run at once
         assert 1 <= chosen.teams <= chosen.jobs and chosen.blocks <= limits.multiprocessors
     else:
@@ -114,7 +123,7 @@ def test_concurrent_rows_fill_most_of_the_gpu_at_once(limits, width):
         (H100, bfloat16, 2049, "up to width 2048, not 2049"),
         (H100, float32, 897, "up to width 896, not 897"),
         (A100, float16, 1665, "up to width 1664, not 1665"),
-        (RTX_4090, float16, 1281, "up to width 1280, not 1281"),
+        (RTX_4090, float16, 1409, "up to width 1408, not 1409"),
         (replace(H100, multiprocessors=114), bfloat16, 2048, "up to width 1792"),
         (replace(H100, multiprocessors=16), bfloat16, 1024, "up to width 512"),  # a MIG slice
         (H100, torch.float64, 8, "not torch.float64"),

@@ -18,7 +18,12 @@ WAIT = re.compile(r"(?:bar\.sync|cp\.async\.wait_group\s+[1-9]|fence\.acquire)[^
 
 def solve(variant, kernel, edit, steps):
     with emulate(variant.limits, edit=lambda ptx: edit(ptx) if f"lswm_{kernel}(" in ptx else ptx):
-        problem = random_problem(2, steps, variant.width, dtype=variant.dtype)
+        problem = random_problem(
+            variant.rows if variant.layout.takes_turns else 2,
+            steps,
+            variant.width,
+            dtype=variant.dtype,
+        )
         problem.solve(Backend("cuda", emulated=True))
 
 
@@ -31,6 +36,7 @@ def solve(variant, kernel, edit, steps):
         (Variant(H100, float32, 32, 4), "forward", 6),
         (Variant(H100, float32, 128, 4), "forward", 6),
         (GRID, "forward", 2),
+        (Variant(A100, bfloat16, 256, 19, 8), "forward", 2),
     ],
     ids=lambda value: f"cuda-{value}" if isinstance(value, Variant) else None,
 )
@@ -50,9 +56,9 @@ def test_the_grids_barrier_needs_its_order(order):
         solve(GRID, "forward", lambda ptx: ptx.replace(order, relaxed), steps=2)
 
 
-def test_a_wait_for_a_block_that_never_arrives_traps():
+def test_a_wait_for_a_block_that_never_arrives_is_an_error():
     def never_arriving(ptx):
         return re.sub(r"(red\.release[^;]*), 1;", r"\1, 0;", ptx).replace(str(2**26), "50")
 
-    with pytest.raises(ExecutionError, match="trapped"):
+    with pytest.raises(ExecutionError, match="none of the launch's tensors"):
         solve(GRID, "forward", never_arriving, steps=2)

@@ -3,9 +3,11 @@
 from torch import bfloat16, float32
 
 from lswm_kernels.recurrence.backends.cuda import kernels, plan
+from lswm_kernels.runtime.counts import ceil_div
 from tests.harness.cuda_compile import compile_for, mix
 from tests.harness.targets import H100, resident_clusters
-from tests.recurrence.cuda_backend.cycle_model import Multiprocessor
+from tests.recurrence.cuda_backend import traces
+from tests.recurrence.cuda_backend.cycle_model import Multiprocessor, l2_bytes
 
 CYCLES_PER_MICROSECOND = 1755
 CASES = [(bfloat16, 128, 32), (float32, 128, 32), (bfloat16, 256, 16), (bfloat16, 512, 16)]
@@ -22,21 +24,23 @@ def time_loop(kernel, target):
 def account(dtype, width, rows):
     clusters = resident_clusters(H100) if plan.large_cluster(H100, dtype, width) else 0
     chosen = plan.plan(H100, dtype, rows, 1, width, clusters)
-    layout, waves = chosen.layout, -(-chosen.jobs // chosen.teams)
+    layout, waves = chosen.layout, ceil_div(chosen.jobs, chosen.teams)
     sweeps = [kernels.sweep(layout, H100, backward=b, controlled=False) for b in (False, True)]
     loops = [time_loop(kernel, H100) for kernel in sweeps]
-    if layout.cooperative:
-        loaded = 2 * waves * 6 * layout.width * chosen.rows_per_job * dtype.itemsize
-        cycles = 2 * plan.cycles(chosen)
-    else:
-        loaded = 0
-        cycles = sum(Multiprocessor(loop, layout.threads // 32).cycles_per_lap() for loop in loops)
+    steps = [
+        traces.of_grid(loop, chosen.turns) if layout.cooperative else traces.of_cluster(loop)
+        for loop in loops
+    ]
+    occupancy, warps = chosen.rows_per_turn / layout.seats, layout.threads // 32
+    cycles = waves * sum(Multiprocessor(step, warps, occupancy).cycles_per_lap() for step in steps)
+    moved = waves * warps * sum(l2_bytes(at, occupancy) for step in steps for at in step)
     return {
         "Case": f"{'bf16' if dtype == bfloat16 else 'fp32'}, width {width}, B = {rows}",
         "Teams × blocks": f"{chosen.teams} × {layout.blocks}",
-        "Instructions": " + ".join(str(len(loop)) for loop in loops),
+        "Turns": str(chosen.turns),
+        "Instructions": " + ".join(str(len(step)) for step in steps),
         "Team barriers": str(4 * waves),
-        "KB of operands from L2, per SM": f"{loaded / 1000:.0f}",
+        "KB through L2, per SM": f"{moved / 1000:.0f}",
         "Cycles": f"{cycles:,.0f}",
         "µs": f"{cycles / CYCLES_PER_MICROSECOND:.1f}",
     }

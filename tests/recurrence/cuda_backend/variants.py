@@ -15,7 +15,7 @@ class Variant:
     target: GpuLimits
     dtype: torch.dtype
     width: int
-    rows: int  # of a job
+    rows: int  # of a job; more than a grid has seats take turns
     multiprocessors: int = 1  # so few that the rows share a team
 
     def __str__(self):
@@ -28,10 +28,14 @@ class Variant:
         return replace(self.target, multiprocessors=self.multiprocessors)
 
     @property
-    def layout(self):
+    def plan(self):
         fits = plan.large_cluster(self.limits, self.dtype, self.width) is not None
         clusters = fits * resident_clusters(self.limits)
-        return plan.plan(self.limits, self.dtype, self.rows, 1, self.width, clusters).layout
+        return plan.plan(self.limits, self.dtype, self.rows, 1, self.width, clusters)
+
+    @property
+    def layout(self):
+        return self.plan.layout
 
     def sweep(self, backward, controlled=False, clipped=False):
         options = {"backward": backward, "controlled": controlled, "clipped": clipped}
@@ -44,8 +48,8 @@ def variants(target, dtypes):
     for dtype in dtypes:
         for width in (32, 64, *range(128, plan.widest(target, dtype) + 1, 128)):
             sizes = {1, 18, *(width // features for features in (16, 32, 64))} - {0}
-            for size, rows in itertools.product(sorted(sizes), (2, 4, 8, 16)):
+            for size, rows in itertools.product(sorted(sizes), (2, 4, 8, 16, 32)):
                 variant = Variant(target, dtype, width, rows, min(size, target.multiprocessors))
-                if width <= plan.widest(variant.limits, dtype) and rows <= variant.layout.seats:
+                if width <= plan.widest(variant.limits, dtype) and variant.plan.jobs == 1:
                     found[variant.layout] = variant
     return list(found.values())

@@ -46,18 +46,23 @@ class Team {
   }
 
   template <Phase kPhase>
-  LSWM_DEVICE void send(const Sent<kPhase>& operands) {
+  LSWM_DEVICE void send(int, const Sent<kPhase>& operands) {
     LSWM_EACH_FEATURE(j) exchange<kPhase>().send(place, j, operands[j]);
   }
 
-  template <Phase kPhase>
-  LSWM_DEVICE void multiply(int step, Products& products) {
+  // With one turn, the wait can be left to `multiply`.
+  template <Phase>
+  LSWM_DEVICE void begin_phase(int) {}
+
+  template <Phase kPhase, class Meanwhile>
+  LSWM_DEVICE void multiply(Moment now, Products& products, Meanwhile meanwhile) {
     constexpr int kCount = kMatricesIn<kPhase>, kOwnBands = kCount / kMatricesPerBand;
     constexpr int kFirstBand = kFirstPosition<kPhase> / kMatricesPerBand;
     // An mma waits for the one before it in its chain, so with few bands each has two chains.
     constexpr int kChains = kOwnBands * kOctets < 4 ? 2 : 1;
     auto& source = exchange<kPhase>();
-    source.receive(step);
+    if (CLUSTER > 1) meanwhile();  // while the operands travel between SMs
+    source.receive(now.step);
 
     float sums[kOwnBands][kOctets][kChains][4] = {};
 #pragma unroll
@@ -80,6 +85,7 @@ class Team {
         }
       }
     }
+    if (CLUSTER == 1) meanwhile();  // while the last mma ends
 
     LSWM_EACH_FEATURE(j) {
 #pragma unroll

@@ -1,6 +1,6 @@
 // A barrier for the blocks of one team, in two halves so that other work can lie between them.
 //
-// It needs a cooperative launch, which runs all blocks at once. A store before one block's `arrive`
+// It needs a cooperative launch, which runs all blocks at once. A store before one block's arrival
 // is ordered before a load after any block's `wait` by this chain:
 //
 //   store → __syncthreads → thread 0's release add → thread 0's acquire load → __syncthreads → load
@@ -20,9 +20,10 @@ class GridBarrier {
   LSWM_DEVICE GridBarrier(const Workspace& workspace, u32 job)
       : counter_(workspace.counters + u64{job} * kCounterStride) {}
 
-  LSWM_DEVICE void arrive() const {
+  // The block's threads meet in any case.
+  LSWM_DEVICE void arrive_if(bool wanted) const {
     __syncthreads();
-    add_one_and_release_if(threadIdx.x == 0, counter_);
+    add_one_and_release_if(wanted && threadIdx.x == 0, counter_);
   }
 
   // For the arrivals of `round`, counted from 0. No block arrives for the next round before it has

@@ -5,19 +5,21 @@
 #pragma once
 
 #include "cuda/recurrence/grid/barrier.cuh"
-#include "cuda/recurrence/place.cuh"
+#include "cuda/recurrence/grid/operands.cuh"
+#include "cuda/recurrence/grid/partial_sums.cuh"
 #include "cuda/recurrence/weights.cuh"
 
 namespace lswm {
 
-constexpr int kTilesAcross = kSeats / 8;
-// Four loads in flight hide most of L2's latency. The compiler adds more where it has registers.
-constexpr int kChunksInFlight = 4 / kTilesAcross;
 constexpr int kThreadsPerSeat = kBlockFeatures / kFeatures;
 static_assert(THREADS == kBlockThreads && kSeats * kThreadsPerSeat <= THREADS);
 
+// Whether `meanwhile` runs before the barrier's wait. Turns have one wait between them, and a
+// backward with options has too few registers for that.
+constexpr bool kWorksWhileWaiting = !kTakesTurns && !(kBackward && CONTROLLED);
+
 // sums += weights · operands, for one chunk: two tiles, and 16 bytes of operand a lane.
-LSWM_DEVICE void multiply_chunk(float (&sums)[4], const Tile (&tiles)[2], Vector<u32, 4> operand) {
+LSWM_DEVICE void multiply_chunk(float (&sums)[4], const Tile (&tiles)[2], Columns operand) {
   if constexpr (!kFp32) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -41,8 +43,8 @@ LSWM_DEVICE void multiply_chunk(float (&sums)[4], const Tile (&tiles)[2], Vector
 
 class Team {
  public:
-  struct alignas(16) Shared {
-    float partial_sums[kWarps][kSeats * kBlockFeatures];  // by seat, then feature; swizzled
+  struct Shared {
+    PartialSums::Shared partial_sums;
   };
 
   const Place place;
@@ -58,116 +60,74 @@ class Team {
       : place(
             sizes, job, threadIdx.x / kThreadsPerSeat,
             blockIdx.x % kTeamBlocks * kBlockFeatures + threadIdx.x % kThreadsPerSeat * kFeatures),
-        shared_(shared),
         weights_(workspace, place.head, blockIdx.x % kTeamBlocks * THREADS + threadIdx.x),
         barrier_(workspace, job),
-        operands_(static_cast<Operand*>(workspace.extra) + index() * kMatrices),
-        last_seat_(sizes.rows_per_job - 1) {}
+        operands_(workspace, sizes, place, index()),
+        partial_sums_(shared.partial_sums, place),
+        sizes_(sizes) {}
 
   template <Phase kPhase>
-  LSWM_DEVICE void send(const Sent<kPhase>& operands) {
-    using Values = Packed<Element, kFeatures>;
-    const u32 chunk = u32(place.feature) / kChunkFeatures,
-              within = u32(place.feature) % kChunkFeatures;
-#pragma unroll
-    for (int i = 0; i < kOperandsIn<kPhase>; ++i) {
-      float values[kFeatures];
-      LSWM_EACH_FEATURE(j) values[j] = operands[j][i];
-      Element* to = &operands_[kFirstPosition<kPhase> + i][chunk][place.seat][within];
-      store_global_if(place.has_row, reinterpret_cast<Values*>(to), Values::from(values));
-    }
-    barrier_.arrive();  // its __syncthreads also ends the reading of the last partial sums
+  LSWM_DEVICE void send(int turn, const Sent<kPhase>& operands) {
+    operands_.store_if<kPhase>(place.has_row(turn), turn, operands);
+    // Its __syncthreads also ends the reading of this turn's partial sums.
+    barrier_.arrive_if(turn + 1 == turns_of(sizes_));
   }
 
   template <Phase kPhase>
-  LSWM_DEVICE void multiply(int step, Products& products) {
-    constexpr Phase kFirst = kBackward ? kOutputPhase : kCellPhase;
-    barrier_.wait(2 * u32(step) + (kPhase != kFirst));
-    float sums[kTilesDown][kTilesAcross][4] = {};
-    multiply_share<kPhase>(sums);
+  LSWM_DEVICE void begin_phase(int step) {
+    if (!kWorksWhileWaiting) receive<kPhase>(step);
+  }
 
-    // This adds zero. The compiler cannot know that, and so keeps no addresses from step to step.
-    store_partial_sums(sums, threadIdx.x + u32(step) * (last_seat_ / kSeats));
-    __syncthreads();  // every warp's partial sums are in place
-
-    constexpr int kParts = Share<kPhase>::kParts;
-    const u32 seat = u32(place.seat) % kSeats, feature = u32(place.feature) % kBlockFeatures;
-    const u32 own = (seat * kBlockFeatures + feature) ^ swizzle(seat / 2 % 4);
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      using Part = Vector<float, kFeatures>;
-      const Part part =
-          load_shared(reinterpret_cast<const Part*>(shared_.partial_sums[warp] + own));
-      LSWM_EACH_FEATURE(j) {
-        float& product = products[j][matrix_at(kFirstPosition<kPhase> + warp / kParts)];
-        product = warp % kParts ? product + part.at[j] : part.at[j];
-      }
+  template <Phase kPhase, class Meanwhile>
+  LSWM_DEVICE void multiply(Moment now, Products& products, Meanwhile meanwhile) {
+    using Share = Share<kPhase>;
+    if (kWorksWhileWaiting) {
+      meanwhile();
+      receive<kPhase>(now.step);
     }
+    WarpSums sums = {};
+#pragma unroll
+    for (int n = 0; n < Share::kOwnChunks; ++n) {
+      // While the first operands arrive; with turns, once what was parked has.
+      if (!kWorksWhileWaiting && n == (kTakesTurns ? Share::kOwnChunks / 2 : 0)) meanwhile();
+#pragma unroll
+      for (int down = 0; down < kTilesDown; ++down) {
+        const Tile tiles[] = {weights_.tile(Share::tile_index(n, 0, down)),
+                              weights_.tile(Share::tile_index(n, 1, down))};
+#pragma unroll
+        for (int across = 0; across < kTilesAcross; ++across) {
+          multiply_chunk(sums[down][across], tiles, operands_[n * kTilesAcross + across]);
+        }
+      }
+#pragma unroll
+      for (int across = 0; across < kTilesAcross; ++across) {
+        operands_.replace<kPhase>(now.turn, n * kTilesAcross + across);
+      }
+      // Never true. A branch keeps the compiler from splitting many chunks at once, and spilling.
+      if (kFp32 && n % 2 && int(sizes_.turns) == -n) __trap();
+    }
+    partial_sums_.store(sums);
+    __syncthreads();  // every warp's partial sums are in place
+    partial_sums_.add_up<kPhase>(products);
   }
 
   LSWM_DEVICE void finish(int) {}
 
  private:
-  // In global memory, so that the chunk of eight seats that a warp loads is contiguous.
-  using Operand = Element[kChunks][kSeats][kChunkFeatures];
-
   LSWM_DEVICE static u32 index() { return blockIdx.x / kTeamBlocks; }
 
   template <Phase kPhase>
-  LSWM_DEVICE void multiply_share(float (&sums)[kTilesDown][kTilesAcross][4]) const {
-    const Share<kPhase> share;
-    // In a job of under eight rows, the other columns repeat the last, which saves their traffic.
-    // An mma never mixes its columns, so whatever an empty seat holds is harmless.
-    const u32 seat = min(threadIdx.x % 32 / 4, last_seat_);
-    const Operand& operand =
-        operands_[kFirstPosition<kPhase> + min(share.matrix, kOperandsIn<kPhase> - 1)];
-    const auto* first = reinterpret_cast<const Vector<u32, 4>*>(operand[share.first_chunk][seat]);
-
-    Vector<u32, 4> columns[share.kOwnChunks][kTilesAcross];
-#pragma unroll
-    for (int n = -kChunksInFlight; n < share.kOwnChunks; ++n) {
-#pragma unroll
-      for (int down = 0; n >= 0 && down < kTilesDown; ++down) {
-        const Tile tiles[] = {weights_.tile(share.tile_index(n, 0, down)),
-                              weights_.tile(share.tile_index(n, 1, down))};
-#pragma unroll
-        for (int across = 0; across < kTilesAcross; ++across) {
-          multiply_chunk(sums[down][across], tiles, columns[n][across]);
-        }
-      }
-      // Never true. A branch keeps the compiler from splitting many chunks at once, and spilling.
-      if (kFp32 && n > 0 && n % 2 == 0 && last_seat_ == kSeats + n) __trap();
-      const int next = n + kChunksInFlight;
-#pragma unroll
-      for (int across = 0; next < share.kOwnChunks && across < kTilesAcross; ++across) {
-        columns[next][across] =
-            load_from_l2(first + (next * kTilesAcross + across) * 32 + threadIdx.x % 4);
-      }
-    }
+  LSWM_DEVICE void receive(int step) {
+    constexpr Phase kFirst = kBackward ? kOutputPhase : kCellPhase;
+    barrier_.wait(2 * u32(step) + (kPhase != kFirst));
+    operands_.start_loads<kPhase>();
   }
 
-  // A warp stores to four pairs of seats at once. This XOR sends each pair to banks of its own.
-  LSWM_DEVICE static constexpr u32 swizzle(u32 pair) { return 8 * pair; }
-
-  LSWM_DEVICE void store_partial_sums(const float (&sums)[kTilesDown][kTilesAcross][4],
-                                      u32 thread) const {
-    const u32 g = thread % 32 / 4, c = thread % 4;
-    float* first = shared_.partial_sums[thread / 32] + 2 * c * kBlockFeatures + g;
-#pragma unroll
-    for (int i = 0; i < kTilesDown * kTilesAcross * 4; ++i) {
-      const int down = i / 4 / kTilesAcross, across = i / 4 % kTilesAcross, corner = i % 4;
-      const u32 offset = (8 * across + corner % 2) * kBlockFeatures + 16 * down + corner / 2 * 8;
-      // In two terms, so that all the addresses are four registers plus constants.
-      store_shared(first + (offset % 32 ^ swizzle(c)) + offset / 32 * 32,
-                   sums[down][across][corner]);
-    }
-  }
-
-  Shared& shared_;
   const Weights<kTiles, kTeamThreads> weights_;
   const GridBarrier barrier_;
-  Operand* operands_;  // one for each position of `matrix_at`
-  u32 last_seat_;
+  OperandTraffic operands_;
+  const PartialSums partial_sums_;
+  const Sizes& sizes_;
 };
 
 }  // namespace lswm

@@ -10,7 +10,8 @@ class Sizes(NamedTuple):
     steps: int
     heads: int
     width: int
-    rows_per_job: int
+    rows_per_turn: int
+    turns: int
     jobs: int
 
 
@@ -31,6 +32,7 @@ class Workspace(NamedTuple):
     tiles: Tensor
     extra: Tensor | None
     counters: Tensor | None
+    parked: Tensor | None
 
 
 class Matrices(NamedTuple):

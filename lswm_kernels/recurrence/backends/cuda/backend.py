@@ -1,5 +1,7 @@
 """Turns calls into launches of the kernels in csrc/cuda/recurrence."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ from lswm_kernels.runtime.counts import ceil_div
 from lswm_kernels.runtime.devices import GpuLimits
 
 _COUNTER_WORDS = 32  # `kCounterStride` in grid/barrier.cuh
+_PARKED_WORDS = 24  # `kPhaseWords` and `kStepWords` in carried.cuh
 
 
 def unsupported(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
@@ -96,7 +99,8 @@ def backward(call: Backward) -> Gradients:
         first_gradient=torch.empty_like(call.dstate),
     )
     kernel = kernels.sweep(chosen.layout, limits, **options)
-    cuda.launch(kernel, device, chosen.blocks, arguments, float(call.grad_clip or 0))
+    limit = math.inf if call.grad_clip is None else float(call.grad_clip)
+    cuda.launch(kernel, device, chosen.blocks, arguments, limit)
     if planes is None:
         return Gradients(arguments.first_gradient)
     sums = _fused_gradients(call, arguments, limits) if tape is None else tape.gradients(call)
@@ -118,20 +122,22 @@ def _plan(
         clusters = cuda.resident_clusters(kernels.sweep(large, limits, **options), like.device)
         clusters = min(clusters, limits.multiprocessors // large.blocks)  # each on its own SMs
     chosen = plan.plan(limits, like.dtype, rows, heads, width, clusters)
-    return chosen, Sizes(rows, steps, heads, width, chosen.rows_per_job, chosen.jobs)
+    return chosen, Sizes(rows, steps, heads, width, chosen.rows_per_turn, chosen.turns, chosen.jobs)
 
 
 def _packed(weight: Tensor, chosen: plan.Plan, sizes: Sizes, *, transposed: bool) -> Workspace:
     """The tiles are made anew for each sweep, because optimisers change the weights."""
     layout, heads, width = chosen.layout, sizes.heads, sizes.width
     tile_bytes = heads * layout.tiles * layout.blocks * layout.threads * kernels.TILE_BYTES
-    extra_bytes = layout.extra_bytes(heads, chosen.teams)
+    extra_bytes = layout.extra_bytes(heads, chosen.teams * chosen.turns)
     counters = chosen.jobs * _COUNTER_WORDS
+    parked = chosen.blocks * chosen.turns * layout.threads * layout.features * _PARKED_WORDS
     allocate = weight.new_zeros if layout.cooperative else weight.new_empty  # for empty seats
     workspace = Workspace(
         tiles=weight.new_empty(tile_bytes, dtype=torch.uint8),
         extra=allocate(extra_bytes, dtype=torch.uint8) if extra_bytes else None,
         counters=weight.new_zeros(counters, dtype=torch.int32) if layout.cooperative else None,
+        parked=weight.new_empty(parked, dtype=torch.int32) if layout.takes_turns else None,
     )
     matrices = Matrices(weight, width, *((1, width) if transposed else (width, 1)))
     blocks = heads * layout.pack_shape[0]

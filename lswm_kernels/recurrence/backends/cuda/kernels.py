@@ -12,6 +12,8 @@ from lswm_kernels.runtime.devices import GpuLimits
 
 TILE_BYTES = 16  # per thread
 CORNER, STAGE = 64, 32  # the features and steps that a block of gradients.cu takes at once
+_FEWEST_LOADS, _MOST_LOADS = 4, 8  # in flight; four hide most of L2's latency
+_SLACK = 2  # tiles' worth of registers, without which a grid's loop is apt to spill
 _SOURCES = "cuda/recurrence"
 
 
@@ -21,6 +23,7 @@ class Storage(NamedTuple):
     register_tiles: int
     shared_tiles: int
     lookahead: int  # steps by which inputs are fetched early
+    loads_in_flight: int  # of a grid's operands
     shared_bytes: int
 
 
@@ -28,17 +31,18 @@ class Storage(NamedTuple):
 def storage(layout: Layout, limits: GpuLimits, backward: bool, options: bool) -> Storage:
     """The roomiest choice that keeps all tiles on chip, or else the one that keeps the most."""
     if isinstance(layout, GridLayout):
-        # A grid's step is longer than a trip to DRAM, so one step of lookahead is enough. Its
-        # operands need registers to arrive in, as many for each load in flight as a tile takes.
-        choices = [(1, loads) for loads in (8, 4)]
+        # A grid's turn is longer than a trip to DRAM, so one of lookahead is enough. Its operands
+        # need registers to arrive in, as many for each load in flight as a tile takes.
+        choices = [(1, reserve) for reserve in range(_MOST_LOADS + _SLACK, _FEWEST_LOADS - 1, -1)]
     else:
         choices = [(lookahead, 0) for lookahead in (4, 2, 1)]
-    for lookahead, loads in choices:
-        spare = (255 - layout.working_registers(backward, options)) // 4 - loads
+    for lookahead, reserve in choices:
+        spare = (255 - layout.working_registers(backward, options)) // 4 - reserve
         in_registers, tile_bytes = min(layout.tiles, spare), layout.threads * TILE_BYTES
         buffers = layout.team_bytes(backward) + _ring_bytes(layout, backward, lookahead)
         shared = min(layout.tiles - in_registers, (limits.shared_memory - buffers) // tile_bytes)
-        chosen = Storage(in_registers, shared, lookahead, buffers + shared * tile_bytes)
+        loads = max(_FEWEST_LOADS, reserve - _SLACK)
+        chosen = Storage(in_registers, shared, lookahead, loads, buffers + shared * tile_bytes)
         if in_registers > 0 and in_registers + shared == layout.tiles:
             break
     return chosen
@@ -68,6 +72,8 @@ def pack(layout: Layout, weight_dtype: torch.dtype) -> Kernel:
 def sweep(
     layout: Layout, limits: GpuLimits, *, backward: bool, controlled: bool, clipped: bool = False
 ) -> Kernel:
+    if layout.cooperative and (controlled or clipped):  # an unused option costs a grid little
+        controlled, clipped = True, backward
     room = storage(layout, limits, backward, controlled or clipped)
     defines = (
         *_defines(layout),
@@ -78,6 +84,8 @@ def sweep(
         ("REGISTER_TILES", room.register_tiles),
         ("SHARED_TILES", room.shared_tiles),
         ("LOOKAHEAD", room.lookahead),
+        ("LOADS_IN_FLIGHT", room.loads_in_flight),
+        ("TAKES_TURNS", layout.takes_turns),
         ("BACKWARD", backward),
         ("CONTROLLED", controlled),
         ("CLIPPED", clipped),
@@ -111,5 +119,6 @@ def _defines(layout: Layout) -> Defines:
 def _ring_bytes(layout: Layout, backward: bool, lookahead: int) -> int:
     """The rings in the kernel's `Shared`, which asserts that the total is right."""
     own = layout.features * layout.dtype.itemsize
-    control_and_input, records = 4 + max(own, 4), backward * (lookahead + 1) * FIELDS * own
+    record_slots = backward * (lookahead + (not layout.cooperative))
+    control_and_input, records = 4 + max(own, 4), record_slots * FIELDS * own
     return layout.threads * (lookahead * control_and_input + records)

@@ -16,9 +16,9 @@ Defines = tuple[tuple[str, int | str], ...]
 # Each entry is for the forward, then the backward; without, then with control or clipping.
 _CLUSTER_REGISTERS = {
     # fp32, octets, features
-    (False, 1, 1): ((63, 71), (63, 95)),
-    (False, 2, 1): ((63, 63), (75, 95)),
-    (False, 2, 2): ((79, 95), (87, 103)),
+    (False, 1, 1): ((71, 71), (79, 95)),
+    (False, 2, 1): ((63, 67), (71, 91)),
+    (False, 2, 2): ((83, 99), (83, 99)),
     (True, 1, 1): ((71, 79), (95, 111)),
     (True, 2, 1): ((71, 79), (95, 111)),
     (True, 2, 2): ((111, 127), (135, 151)),
@@ -40,6 +40,7 @@ class ClusterLayout:
 
     folder: ClassVar = "cluster"
     cooperative: ClassVar = False
+    takes_turns: ClassVar = False
 
     @property
     def bands(self) -> int:
@@ -77,7 +78,7 @@ class ClusterLayout:
         """Blocks for each head, and threads."""
         return self.width // 8, 32 * self.bands
 
-    def extra_bytes(self, heads: int, teams: int) -> int:
+    def extra_bytes(self, heads: int, turns: int) -> int:
         return heads * 6 * self.width * 4 if self.dtype == torch.float32 else 0
 
     def team_bytes(self, backward: bool) -> int:
@@ -103,7 +104,8 @@ class GridLayout:
     dtype: torch.dtype
     width: int  # padded
     block_features: int  # outputs that one block computes
-    seats: int  # the most rows of a job
+    seats: int  # the most rows of a turn
+    takes_turns: bool = False
 
     folder: ClassVar = "grid"
     cooperative: ClassVar = True
@@ -133,8 +135,9 @@ class GridLayout:
         """Blocks for each head, and threads."""
         return 2 * self.width // 16, self.threads
 
-    def extra_bytes(self, heads: int, teams: int) -> int:
-        return teams * 6 * self.seats * self.width * self.dtype.itemsize
+    def extra_bytes(self, heads: int, turns: int) -> int:
+        """The operands of all teams' `turns`."""
+        return turns * 6 * self.seats * self.width * self.dtype.itemsize
 
     def team_bytes(self, backward: bool) -> int:
         """The size of `Team::Shared`: fp32 partial sums from each of eight warps."""

@@ -1,7 +1,7 @@
 """How the sweeps are laid out on a GPU: pure functions of shapes and limits."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,18 +12,28 @@ from lswm_kernels.runtime.devices import GpuLimits
 
 MOST_STEPS = 2 * 10**9  # the time loops count in 32 bits
 _CLUSTER_SEATS = 4
+_MOST_TURNS = 8  # what more turns park would crowd L2
 _WIDTH_UNIT = 128  # of a large cluster or a grid
 
-# For ranking a grid's layouts; docs/cuda.md explains them. Cycles, and bytes a cycle for an SM.
-_BARRIER_CYCLES, _CELL_CYCLES, _MMA_CYCLES, _L2_BYTES = 1900, 250, 6, 39
+# For ranking a grid's layouts: the cycles of one sweep, fitted to the model in docs/cuda.md.
+_WAITS = 3800  # two barriers, and the first loads after each
+_CELL, _PARKING = 700, 900  # for each feature of a thread in each turn
+_LOAD = 32  # of 16 bytes by every thread, from shared memory or L2
+_SPLIT = 100  # of an fp32 tile, with its products
+_L2_BYTES = 39  # that reach an SM in a cycle
 
 
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
-    rows_per_job: int
+    rows_per_turn: int
+    turns: int
     jobs: int
     teams: int
+
+    @property
+    def rows_per_job(self) -> int:
+        return self.turns * self.rows_per_turn
 
     @property
     def blocks(self) -> int:
@@ -52,10 +62,10 @@ def plan(
         )
     else:
         plans = [_on_grid(limits, layout, rows, heads) for layout in _grids(limits, dtype, width)]
-        return min(plans, key=cycles)
+        return min(plans, key=functools.partial(cycles, limits))
     assert layout is not None
     jobs = heads * ceil_div(rows, rows_per_job)
-    return Plan(layout, rows_per_job, jobs, teams=jobs)
+    return Plan(layout, rows_per_job, turns=1, jobs=jobs, teams=jobs)
 
 
 @functools.cache
@@ -80,18 +90,21 @@ def concurrent_rows(limits: GpuLimits, dtype: torch.dtype, heads: int, width: in
     if (small := _small_team(limits, dtype, width, _CLUSTER_SEATS)) is not None:
         return _CLUSTER_SEATS * max(1, _small_teams(limits, small) * small.blocks_per_sm // heads)
     full = plan(limits, dtype, 2**20, heads, width)
-    return full.rows_per_job * max(1, full.teams // heads)
+    return full.rows_per_turn * max(1, full.teams // heads)
 
 
-def cycles(chosen: Plan) -> float:
+def cycles(limits: GpuLimits, chosen: Plan) -> float:
     """An estimate for one step of one sweep on a grid, for the whole batch."""
     layout = chosen.layout
-    rows = layout.seats if layout.seats > 8 else chosen.rows_per_job
-    loads = 6 * layout.width * rows * layout.dtype.itemsize / _L2_BYTES
-    passes = 3 if layout.dtype == torch.float32 else 1
-    products = 2 * layout.tiles * layout.seats // 8 * passes * _MMA_CYCLES  # two warps a scheduler
-    phases = 2 * (_BARRIER_CYCLES + layout.blocks + _CELL_CYCLES * layout.features)
-    return ceil_div(chosen.jobs, chosen.teams) * (phases + max(loads, products))
+    seat_bytes = 6 * layout.width * layout.dtype.itemsize
+    rows = layout.seats if layout.seats > 8 else chosen.rows_per_turn
+    loads = kernels.storage(layout, limits, backward=True, options=False).shared_tiles
+    loads += layout.seats * seat_bytes // (layout.threads * kernels.TILE_BYTES)
+    products = max(rows * seat_bytes / _L2_BYTES, loads * _LOAD)
+    if layout.dtype == torch.float32:
+        products = products / 2 + layout.tiles * _SPLIT
+    turn = products + layout.features * (_CELL + _PARKING * layout.takes_turns)
+    return ceil_div(chosen.jobs, chosen.teams) * (_WAITS + chosen.turns * turn)
 
 
 def _spread(rows: int, heads: int, teams: int) -> int:
@@ -135,10 +148,17 @@ def _grids(limits: GpuLimits, dtype: torch.dtype, width: int) -> list[GridLayout
 
 def _on_grid(limits: GpuLimits, layout: GridLayout, rows: int, heads: int) -> Plan:
     teams = limits.multiprocessors // layout.blocks
-    waves = ceil_div(heads * ceil_div(rows, layout.seats), teams)
-    rows_per_job = min(layout.seats, _spread(rows, heads, waves * teams))
-    jobs = heads * ceil_div(rows, rows_per_job)
-    return Plan(layout, rows_per_job, jobs, min(teams, jobs))
+    # Turns gain little in fp32, or where half of a block's threads have no row.
+    gains = layout.dtype != torch.float32 and layout.block_features * layout.seats >= layout.threads
+    most_rows = layout.seats * (_MOST_TURNS if gains else 1)
+    waves = ceil_div(heads * ceil_div(rows, most_rows), teams)
+    rows_per_job = min(most_rows, _spread(rows, heads, waves * teams))
+    turns = ceil_div(rows_per_job, layout.seats)
+    rows_per_turn = ceil_div(rows_per_job, turns)
+    jobs = heads * ceil_div(rows, turns * rows_per_turn)
+    return Plan(
+        replace(layout, takes_turns=turns > 1), rows_per_turn, turns, jobs, min(teams, jobs)
+    )
 
 
 def _has_clusters(limits: GpuLimits) -> bool:
