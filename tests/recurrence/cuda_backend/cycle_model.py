@@ -2,8 +2,8 @@
 
 It is a model, and no hardware has checked it. It follows the stall counts and scoreboards that
 ptxas wrote, the four schedulers with their pipes, the bandwidth of shared memory and of L2, and
-barriers. The latencies within an SM are FlashGPU-Sim's calibration for an H100. L2's bandwidth is
-an SM's share of what Luo et al. measured (arXiv 2402.13499). It knows nothing of DRAM.
+barriers. The latencies within an SM are FlashGPU-Sim's calibration for an H100. Those of L2 and
+between SMs are assumptions. It knows nothing of DRAM.
 """
 
 from collections import defaultdict

@@ -15,7 +15,7 @@ CASES += [(bfloat16, 768, 16), (bfloat16, 1024, 16), (bfloat16, 1024, 128), (bfl
 
 
 def time_loop(kernel, target):
-    """The instructions of a step: the smallest loop that holds every mma."""
+    """The smallest loop that holds every mma. With turns, it has a loop for each phase inside."""
     return min(
         compile_for(kernel, target).loops(), key=lambda loop: (-mix(loop)["HMMA"], len(loop))
     )
