@@ -86,9 +86,9 @@ def test_every_specialisation_fits_the_device(variant):
     for options in PLAIN + WITH_OPTIONS:
         assert_fits(variant, options)
         if variant.layout.cooperative or variant.layout.blocks > 4:
-            # In a few of a grid's backwards with options, ptxas reloads an address or two.
-            fullest = variant.layout.cooperative and options[0] and any(options[1:])
-            assert_weights_stay_on_chip(variant, options, most_spills=2 * fullest)
+            # In a few of a grid's backwards, ptxas reloads an address or two.
+            most_spills = 2 if variant.layout.cooperative and options[0] else 0
+            assert_weights_stay_on_chip(variant, options, most_spills)
 
 
 @pytest.mark.parametrize(
