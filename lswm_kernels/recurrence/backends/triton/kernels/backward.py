@@ -166,9 +166,19 @@ def _save_first(stacks, state, tile, DTYPE: tl.constexpr):
 def _load(stacks, t, tile, FIRST: tl.constexpr, FIELDS: tl.constexpr):
     """Neighbouring fields of step t. Of step -1, only the state's mean anything."""
     saved, first = stacks
-    address = tl.where(t < 0, first.address, saved.address + t * saved.step_stride * 8)
+    address = _either(t < 0, first.address, saved.address + t * saved.step_stride * 8)
     step = Sequence(address, tl.where(t < 0, first.row_stride, saved.row_stride), 0)
     return tiles.load_saved(step, 0, tile, FIRST, FIELDS)
+
+
+@triton.jit
+def _either(condition, first, second):
+    """Of two aligned addresses. For AMD, Triton 3.6 crashes on a choice between pointers."""
+    if tl.target_info.is_hip():
+        chosen = tl.where(condition, first.to(tl.int64), second.to(tl.int64))
+        return tl.multiple_of(chosen.to(first.dtype), 16)
+    else:
+        return tl.where(condition, first, second)
 
 
 @triton.jit
