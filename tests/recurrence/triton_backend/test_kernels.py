@@ -69,7 +69,7 @@ def test_tilings(plans, expected, limits, dtype, rows, heads, width):
 
 @pytest.mark.emulated
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("limits", "width"), [(small(2, 227), 1024), (small(16, 227), 4096)])
+@pytest.mark.parametrize(("limits", "width"), [(small(4, 227), 1024), (small(16, 227), 4096)])
 def test_the_largest_tiles(plans, limits, width):
     with emulate(limits):
         random_problem(1, 2, width, dtype=BF16).check(EMULATED)
