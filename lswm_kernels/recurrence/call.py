@@ -17,6 +17,7 @@ strides are arbitrary: past 2³¹, or 0 in an input. Only `saved` is sure to be 
 values of a step.
 """
 
+import math
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -89,6 +90,11 @@ class Backward(NamedTuple):
     parameter_gradients: bool = True
     input_scale: Tensor | None = None
     x: Tensor | None = None  # given with `input_scale`
+
+    @property
+    def clip_limit(self) -> float:
+        """`grad_clip` as the kernels take it: infinite for none."""
+        return math.inf if self.grad_clip is None else float(self.grad_clip)
 
     @property
     def sizes(self) -> Sizes:

@@ -63,8 +63,9 @@ def assert_weights_stay_on_chip(variant, options, most_spills=0):
     # its turns start their first loads in two places.
     wide_loads = sum(at.opcode.startswith("LDG.E.128") for at in loop)
     operands = 6 * layout.seats * layout.width * layout.dtype.itemsize // (16 * layout.threads)
-    early = 2 * dict(variant.sweep(*options).defines)["LOADS_IN_FLIGHT"] * layout.takes_turns
-    assert wide_loads <= (operands + early) * layout.cooperative, options
+    in_flight = dict(variant.sweep(*options).defines)["LOADS_IN_FLIGHT"] * layout.takes_turns
+    early = min(in_flight, operands * 2 // 3) + min(in_flight, operands // 3)  # in the two phases
+    assert wide_loads == (operands + early) * layout.cooperative, options
 
 
 @pytest.mark.parametrize("variant", WIDE, ids="cuda-{}".format)

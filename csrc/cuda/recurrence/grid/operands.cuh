@@ -81,7 +81,7 @@ class OperandTraffic {
 
   template <Phase kPhase>
   LSWM_DEVICE static u32 warps_first_chunk() {
-    const Share<kPhase> share(threadIdx.x);
+    const Share<kPhase> share;
     const u32 position = kFirstPosition<kPhase> + min(share.matrix, kOperandsIn<kPhase> - 1);
     return position * kPerOperand + index_of(0, share.first_chunk * kChunkFeatures);
   }

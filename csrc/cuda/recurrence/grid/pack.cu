@@ -9,7 +9,7 @@ template <Phase kPhase>
 LSWM_DEVICE void pack(const Matrices& matrices, const Workspace& workspace, u32 index) {
   constexpr int kPerLoad = 16 / sizeof(Element);
   using Loaded = Packed<Element, kPerLoad>;
-  const Share<kPhase> share(threadIdx.x);
+  const Share<kPhase> share;
   const int lane = threadIdx.x % 32, down = index % kTilesDown;
   const int block = index / kTilesDown % kTeamBlocks;
   const i64 head = index / kTilesDown / kTeamBlocks;

@@ -32,11 +32,8 @@ struct Share {
   static constexpr int kOwnTiles = kOwnChunks * 2 * kTilesDown;
   static constexpr int kFirstTile = kPhase == kCellPhase ? 0 : 2 * kOwnTiles;
 
-  int matrix;  // within the phase
-  int first_chunk;
-
-  LSWM_DEVICE explicit Share(u32 thread)
-      : matrix(thread / 32 / kParts), first_chunk(thread / 32 % kParts * kOwnChunks) {}
+  int matrix = threadIdx.x / 32 / kParts;  // within the phase
+  int first_chunk = threadIdx.x / 32 % kParts * kOwnChunks;
 
   // For one half of the warp's n-th chunk, and output features 16 down to 16 down + 15.
   LSWM_DEVICE static constexpr int tile_index(int n, int half, int down) {

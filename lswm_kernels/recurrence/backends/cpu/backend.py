@@ -1,7 +1,5 @@
 """Turns calls into the arguments of the kernels in csrc/cpu/recurrence."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -66,7 +64,7 @@ def backward(call: Backward) -> Gradients:
         dstate=gradients.state,
         dweight=gradients.weight,
         dbias=gradients.bias,
-        grad_clip=math.inf if call.grad_clip is None else float(call.grad_clip),
+        grad_clip=call.clip_limit,
     )
     cpu.call("lswm_backward", structs.pack(arguments), threaded=threaded)
     return gradients

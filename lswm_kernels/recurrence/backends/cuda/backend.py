@@ -1,7 +1,5 @@
 """Turns calls into launches of the kernels in csrc/cuda/recurrence."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -99,8 +97,7 @@ def backward(call: Backward) -> Gradients:
         first_gradient=torch.empty_like(call.dstate),
     )
     kernel = kernels.sweep(chosen.layout, limits, **options)
-    limit = math.inf if call.grad_clip is None else float(call.grad_clip)
-    cuda.launch(kernel, device, chosen.blocks, arguments, limit)
+    cuda.launch(kernel, device, chosen.blocks, arguments, call.clip_limit)
     if planes is None:
         return Gradients(arguments.first_gradient)
     sums = _fused_gradients(call, arguments, limits) if tape is None else tape.gradients(call)

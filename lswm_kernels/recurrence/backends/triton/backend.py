@@ -5,7 +5,6 @@ Only `launch` and `kernels` need Triton, and they are imported by the first swee
 
 import functools
 import importlib.util
-import math
 import os
 import shutil
 import sysconfig
@@ -90,7 +89,7 @@ def backward(call: Backward) -> Gradients:
         first_stack=call.saved.new_empty(rows, call.saved.shape[2]),
         last_dstate=call.dstate,
         first_dstate=first_dstate,
-        grad_clip=math.inf if call.grad_clip is None else float(call.grad_clip),
+        grad_clip=call.clip_limit,
     )
     return Gradients(first_dstate, *(tape.gradients(call) if tape else ()))
 
