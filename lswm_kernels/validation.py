@@ -11,6 +11,7 @@ from torch import Tensor
 from lswm_kernels._torch_compat import assert_on_device, exporting_to_onnx
 from lswm_kernels.autocast import AUTOCAST_DTYPES, autocast_dtype
 from lswm_kernels.runtime.devices import is_capturing
+from lswm_kernels.tensors import upload
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -95,7 +96,7 @@ def checked_lengths(
     """`lengths`, from a list or any device, as int64 [rows] on `device`; each is in 0..steps."""
     if exporting_to_onnx():  # which has no way to raise an error
         return lengths_tensor(lengths, rows).to(device, torch.int64)
-    return _in_range(lengths_tensor(lengths, rows), steps).to(device)
+    return upload(_in_range(lengths_tensor(lengths, rows), steps), device)
 
 
 # An operator, so that compiled and exported models keep the check.
