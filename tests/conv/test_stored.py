@@ -1,4 +1,4 @@
-"""What release 0.1 stored must load, and give the results that it gave. Never remake the files."""
+"""What earlier releases stored must load, and give the same results. Never remake the files."""
 
 from pathlib import Path
 
@@ -9,8 +9,16 @@ import lswm_kernels
 from lswm_kernels.accuracy import relative_error
 from tests.conv.layers.oracle import FP32
 
-STORED = Path(__file__).parents[1] / "data" / "conv_0_1"
-LAYERS = torch.load(STORED / "layers.pt")
+RELEASES = {name: Path(__file__).parents[1] / "data" / f"conv_{name}" for name in ("0_1", "0_2")}
+LAYERS, CACHES = (
+    {
+        f"{release}/{name}": case
+        for release, folder in RELEASES.items()
+        for name, case in torch.load(folder / file).items()
+    }
+    for file in ("layers.pt", "caches.pt")
+)
+every_release = pytest.mark.parametrize("folder", RELEASES.values(), ids=RELEASES)
 
 
 def restored(case):
@@ -26,21 +34,22 @@ def test_a_state_dict(name):
 
 
 def test_a_state_dict_that_has_lost_its_version():
-    case = LAYERS["h3_conv"]
+    case = LAYERS["0_1/h3_conv"]
     with pytest.warns(UserWarning, match="taken to be from release 0.1"):
         layer = restored(case | {"state_dict": dict(case["state_dict"])})
     assert relative_error(layer(case["input"]), case["output"]) < FP32
 
 
-def test_layers_that_were_pickled_whole():
-    case = torch.load(STORED / "pickled_layers.pt", weights_only=False)
+@every_release
+def test_layers_that_were_pickled_whole(folder):
+    case = torch.load(folder / "pickled_layers.pt", weights_only=False)
     assert relative_error(case["layer"](case["input"]), case["output"]) < FP32
 
 
-@pytest.mark.parametrize("name", ["long_conv", "h3_conv", "h3_conv_heads"])
+@pytest.mark.parametrize("name", CACHES)
 @torch.no_grad()
 def test_a_cache(name):
-    case = torch.load(STORED / "caches.pt")[name]
+    case = CACHES[name]
     layer, cache, outputs = restored(case), case["cache"], []
     assert relative_error(layer.prefill(case["input"], cache=cache)[0], case["output"]) < FP32
     for x_t in case["input"].unbind(1):
@@ -49,9 +58,21 @@ def test_a_cache(name):
     assert relative_error(torch.stack(outputs, 1), case["output"]) < FP32
 
 
-def test_an_exported_program():
-    model = torch.export.load(STORED / "program.pt2").module()
-    case = torch.load(STORED / "program_results.pt")
+@pytest.mark.parametrize("name", ["new", "running"])
+def test_a_conv_stream(name):
+    case = torch.load(RELEASES["0_2"] / "streams.pt")[name]
+    stream, outputs = case["stream"], []
+    assert relative_error(stream.prefill(case["input"])[0], case["output"]) < FP32
+    for u_t in case["input"].unbind(2):
+        y_t, stream = stream.step(u_t)
+        outputs.append(y_t)
+    assert relative_error(torch.stack(outputs, 2), case["output"]) < FP32
+
+
+@every_release
+def test_an_exported_program(folder):
+    model = torch.export.load(folder / "program.pt2").module()
+    case = torch.load(folder / "program_results.pt")
     x = case["input"].requires_grad_()
     y = model(x)
     y.backward(case["grad_output"])

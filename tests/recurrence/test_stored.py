@@ -1,6 +1,6 @@
-"""What users stored with release 0.1 opens whole, and gives the results that it gave.
+"""What users stored with an earlier release opens whole, and gives the results that it gave.
 
-That release wrote the files, under torch 2.14. They are never rewritten.
+Those releases wrote the files, under torch 2.14. They are never rewritten.
 """
 
 import pytest
@@ -11,10 +11,20 @@ from lswm_kernels import LSWM, LSWMEncoder, LSWMState
 from lswm_kernels.accuracy import relative_error
 from tests.recurrence.problems import DATA
 
-RELEASE = DATA / "recurrence_0_1"
-LAYERS = torch.load(RELEASE / "layers.pt")
-ENCODERS = torch.load(RELEASE / "encoders.pt")
-EXPORTED_CALLS = torch.load(RELEASE / "exported_calls.pt")
+RELEASES = {release: DATA / f"recurrence_{release}" for release in ("0_1", "0_2")}
+
+
+def cases(file):
+    """Every release's cases, each under its folder and name."""
+    return {
+        f"{folder.name}/{name}": case
+        for folder in RELEASES.values()
+        for name, case in torch.load(folder / file).items()
+    }
+
+
+LAYERS, ENCODERS, EXPORTED_CALLS = map(cases, ("layers.pt", "encoders.pt", "exported_calls.pt"))
+every_release = pytest.mark.parametrize("folder", RELEASES.values(), ids=RELEASES)
 
 # A plain dict has no metadata, like a checkpoint that went through safetensors.
 with_and_without_metadata = pytest.mark.parametrize(
@@ -38,6 +48,8 @@ def test_layers(case, stored_as):
     for model in (layer, resaved):
         assert_gives(model(case["x"]), case["whole"])
         assert_gives(model(case["x"], **case["masks"]), case["masked"])
+        if "state" in case:
+            assert_gives(model(case["x"], case["state"]), case["continued"])
 
 
 @with_and_without_metadata
@@ -57,8 +69,9 @@ def test_layers_inside_another_model():
     assert relative_error(models[1](stored["tokens"]), stored["encoded"]) < 1e-5
 
 
-def test_training_goes_on_from_a_state_and_an_optimiser():
-    stored = torch.load(RELEASE / "stream.pt")
+@every_release
+def test_training_goes_on_from_a_state_and_an_optimiser(folder):
+    stored = torch.load(folder / "stream.pt")
     layer = LSWM(**stored["options"])
     optimizer = torch.optim.Adam(layer.parameters())
     layer.load_state_dict(stored["state_dict"]), optimizer.load_state_dict(stored["optimizer"])
@@ -69,15 +82,22 @@ def test_training_goes_on_from_a_state_and_an_optimiser():
     assert_gives(layer(stored["x"], stored["state"]), stored["trained"])
 
 
-def test_a_whole_pickled_layer():
-    stored = torch.load(RELEASE / "pickled.pt", weights_only=False)
+@every_release
+def test_a_whole_pickled_layer(folder):
+    stored = torch.load(folder / "pickled.pt", weights_only=False)
     assert_gives(stored["layer"](stored["x"]), stored["whole"])
+
+
+def test_a_pickled_encoder_and_a_pickled_layer_without_a_limit():
+    stored = torch.load(RELEASES["0_2"] / "pickled.pt", weights_only=False)
+    assert_gives(stored["unlimited"](stored["x"]), stored["unlimited_whole"])
+    assert relative_error(stored["encoder"](stored["tokens"]), stored["encoded"]) < 1e-5
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="torch reads no newer release's programs")
 @pytest.mark.parametrize("name", EXPORTED_CALLS)
 def test_exported_programs(name):
-    program, call = torch.export.load(RELEASE / f"{name}.pt2").module(), EXPORTED_CALLS[name]
+    program, call = torch.export.load(DATA / f"{name}.pt2").module(), EXPORTED_CALLS[name]
     x, *others = call["args"]
     if not x.is_floating_point():
         assert relative_error(program(x, *others), call["y"]) < 1e-5
