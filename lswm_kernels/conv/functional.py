@@ -67,9 +67,8 @@ def fft_conv(
     optional = skip, pre_gate, post_gate, reverse_kernel
     to_onnx = exporting_to_onnx()
     if backend != REFERENCE and not to_onnx:
-        return ops.convolution(
-            u, kernel, *optional, bool(circular), backend, resets, bool(channel_major)
-        )
+        op = ops.convolution if resets is None else ops.packed_convolution
+        return op(u, kernel, *optional, bool(circular), backend, resets, bool(channel_major))
     skip, pre_gate, post_gate, reverse = (x if x is None else widened(x) for x in optional)
     formula = onnx.convolution if to_onnx else reference.convolution
     y = formula(widened(u), widened(kernel), skip, pre_gate, post_gate, reverse, circular, resets)
@@ -101,4 +100,5 @@ def check_taps(
 def checked_resets(resets: Tensor, batch: int, length: int, device: torch.device) -> Tensor:
     """Moves plain `resets` to the CPU once, so that no later pass has to wait for a GPU."""
     check_tensor("resets", resets, (batch, length), (torch.bool,))
+    ops.refuse_capture_of(resets, device)
     return resets if device.type == "meta" or hasattr(resets, "device_mesh") else resets.cpu()

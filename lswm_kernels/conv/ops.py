@@ -3,9 +3,12 @@
 The ops choose the backend themselves, because the choice depends on the length, which a compiled or
 exported model may leave open. Stored programs name the forward op, so its schema may only gain
 arguments that have defaults.
+
+Each op has a second overload, `packed`, for calls with `resets`. The host reads those, so the
+overload has the tag that keeps it out of `torch.compile`'s CUDA graphs. Other calls stay in them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +24,13 @@ from lswm_kernels.conv import backends, taps
 from lswm_kernels.conv.backends.contract import Backend, Call, Gradients
 from lswm_kernels.conv.in_place import gradient_place
 from lswm_kernels.conv.layouts import empty_rows, is_channel_last
+from lswm_kernels.tensors import refuse_capture
 
 NAMES = Gradients._fields  # the operands, in the order of every signature here
 TAPS = ("kernel", "skip", "reverse_kernel")
 
 
-@torch.library.custom_op("lswm_kernels::fft_conv", mutates_args=())
-def forward_op(
+def _run_forward(
     u: Tensor,
     kernel: Tensor,
     skip: Tensor | None,
@@ -40,6 +43,7 @@ def forward_op(
     channel_major: bool = False,
 ) -> Tensor:
     refuse_tangents("fft_conv")
+    refuse_capture_of(resets, u.device)
     chosen, y = _choose(backend, u), empty_rows(u, channel_major)
     if y.numel():
         call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets)
@@ -47,8 +51,7 @@ def forward_op(
     return y
 
 
-@torch.library.custom_op("lswm_kernels::fft_conv_backward", mutates_args=())
-def backward_op(
+def _run_backward(
     u: Tensor,
     kernel: Tensor,
     skip: Tensor | None,
@@ -68,6 +71,15 @@ def backward_op(
     rows = _empty_row_gradients(dy, wanted, channel_major, channel_last)
     gradients = _differentiate(call, dy, wanted, rows, backend)
     return tuple(dy.new_empty(0) if x is None else x for x in gradients)  # type: ignore[return-value]
+
+
+def refuse_capture_of(resets: Tensor | None, device: torch.device) -> None:
+    if resets is not None:
+        refuse_capture(
+            device,
+            "the host reads `resets`, so every replay would use the same documents. "
+            'Use torch.compile(mode="reduce-overhead"), which captures all the rest',
+        )
 
 
 def _choose(backend: str | None, u: Tensor) -> Backend:
@@ -99,6 +111,7 @@ def _differentiate(
     call: Call, dy: Tensor, wanted: list[bool], rows: list[Tensor | None], backend: str | None
 ) -> list[Tensor | None]:
     """The gradients in the order of NAMES. Those of u and the gates are written to `rows`."""
+    refuse_capture_of(call.resets, dy.device)
     du, dpre_gate, dpost_gate = rows
     if not dy.numel():
         return taps.unfit(Gradients(du, None, None, dpre_gate, dpost_gate, None), call, wanted)
@@ -120,14 +133,12 @@ def _empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
     return like.new_empty(like.shape) if wanted and like is not None else None
 
 
-@forward_op.register_fake
-def _(u: Tensor, *others: Any) -> Tensor:
+def _fake_forward(u: Tensor, *others: Any) -> Tensor:
     channel_major = len(others) == 9 and others[-1]  # the dispatcher leaves out trailing defaults
     return empty_rows(u, channel_major)
 
 
-@backward_op.register_fake
-def _(
+def _fake_backward(
     u: Tensor,
     kernel: Tensor,
     skip: Tensor | None,
@@ -176,10 +187,26 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         call = Call._make((*operands, ctx.circular, resets))
         gradients = _differentiate(call, dy, wanted, rows, ctx.backend)
     else:
-        results = _gradients(*operands, dy, wanted, ctx.circular, ctx.backend, resets, *layout)
+        op = _gradients if resets is None else _packed_gradients
+        results = op(*operands, dy, wanted, ctx.circular, ctx.backend, resets, *layout)
         gradients = [x if wants else None for x, wants in zip(results, wanted, strict=True)]
     return (*gradients, None, None, None, None)
 
 
+def _overloads(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> list[Any]:
+    overloads = []
+    for suffix, tags in (("", []), (".packed", [torch.Tag.cudagraph_unsafe])):
+        op = torch.library.custom_op(
+            f"lswm_kernels::{name}{suffix}", body, mutates_args=(), tags=tags
+        )
+        op.register_fake(fake)
+        overloads.append(op)
+    return overloads
+
+
+forward_op, packed_forward_op = _overloads("fft_conv", _run_forward, _fake_forward)
+backward_op, packed_backward_op = _overloads("fft_conv_backward", _run_backward, _fake_backward)
 _gradients = final_derivative("fft_conv", backward_op)
+_packed_gradients = final_derivative("fft_conv", packed_backward_op)
 convolution = differentiable("fft_conv", forward_op, _setup_context, _backward)
+packed_convolution = differentiable("fft_conv", packed_forward_op, _setup_context, _backward)

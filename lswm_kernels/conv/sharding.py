@@ -47,7 +47,6 @@ def _placed(split: Split, kinds: tuple[str, ...], tensors: tuple[Any, ...]) -> l
     return [split[kind] for kind, x in zip(kinds, tensors, strict=True) if x is not None]
 
 
-@register_sharding(torch.ops.lswm_kernels.fft_conv.default)
 def _forward(*arguments: Any) -> list[Any]:
     operands, resets = arguments[:6], arguments[8] if len(arguments) > 8 else None
     return [
@@ -56,7 +55,6 @@ def _forward(*arguments: Any) -> list[Any]:
     ]
 
 
-@register_sharding(torch.ops.lswm_kernels.fft_conv_backward.default)
 def _backward(*arguments: Any) -> list[Any]:
     operands, (dy, wanted, _, _, resets) = arguments[:6], arguments[6:11]
 
@@ -73,3 +71,8 @@ def _backward(*arguments: Any) -> list[Any]:
         )
         for split in _splits(operands)
     ]
+
+
+for _overload in ("default", "packed"):
+    register_sharding(getattr(torch.ops.lswm_kernels.fft_conv, _overload))(_forward)
+    register_sharding(getattr(torch.ops.lswm_kernels.fft_conv_backward, _overload))(_backward)

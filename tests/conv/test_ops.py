@@ -4,9 +4,13 @@ import io
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 
 from lswm_kernels import fft_conv
 from lswm_kernels.conv import ops
+from lswm_kernels.runtime import devices
 from tests.conv.problems import ROWS, TAPS, assert_accurate, assert_same_bits, random_problem
 
 
@@ -93,6 +97,40 @@ def test_compiles_whole_and_once_for_all_lengths(native, wanted, compiler):
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             results = problem.solve(native, wanted, function=compiled)
         assert_same_bits(results, problem.solve(native, wanted))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_only_calls_with_resets_are_kept_out_of_cuda_graphs(native, packed):
+    kept_out = []
+
+    def inspect(graph, inputs):
+        kept_out.extend(str(x.target) for x in graph.graph.nodes if is_cudagraph_unsafe_fx_node(x))
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    problem = random_problem(2, 3, 40)
+    problem = problem.packed([5, 35], [40]) if packed else problem
+    compiled = torch.compile(fft_conv, backend=aot_autograd(fw_compiler=inspect), fullgraph=True)
+    problem.check(native, function=compiled)
+    names = ["lswm_kernels.fft_conv.packed", "lswm_kernels.fft_conv_backward.packed"]
+    assert kept_out == (names if packed else [])
+
+
+def test_capturing_a_call_with_resets_is_refused(native, monkeypatch):
+    problem = on_device(random_problem(2, 3, 40).packed([5, 35], [40]), native)
+    u, kernel = problem.inputs["u"].requires_grad_(), problem.inputs["kernel"]
+    y = fft_conv(u, kernel, resets=problem.resets)
+    stored_call = (u, kernel, None, None, None, None, False, None, problem.resets)
+    monkeypatch.setattr(devices, "is_capturing", lambda device: True)
+    for call in (
+        lambda: fft_conv(u, kernel, resets=problem.resets),
+        lambda: fft_conv(u, kernel, resets=problem.resets, backend="reference"),
+        lambda: torch.ops.lswm_kernels.fft_conv.default(*stored_call),
+        lambda: y.backward(problem.dy),
+    ):
+        with pytest.raises(RuntimeError, match="CUDA graph: the host reads `resets`"):
+            call()
+    random_problem(2, 3, 40).check(native)
 
 
 class Convolution(torch.nn.Module):

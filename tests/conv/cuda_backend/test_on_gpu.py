@@ -53,6 +53,16 @@ def test_graph_capture_from_the_first_call(length):
     assert_accurate(results, problem.exact())
 
 
+def test_reduce_overhead_follows_new_documents():
+    def model(u, **others):
+        return fft_conv(u * 2, **others) / 2  # work on both sides, for graphs to hold
+
+    compiled, problem = torch.compile(model, mode="reduce-overhead"), random_problem(2, 8, 300)
+    for cut in (5, 70, 150, 290, 33):  # a warm-up, the capture, and replays
+        torch.compiler.cudagraph_mark_step_begin()
+        problem.packed([cut, 300 - cut], [300]).check(GPU, function=compiled)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_device_that_is_not_current():
     with torch.cuda.device(0):
