@@ -73,6 +73,8 @@ def fft_conv(
     formula = onnx.convolution if to_onnx else reference.convolution
     y = formula(widened(u), widened(kernel), skip, pre_gate, post_gate, reverse, circular, resets)
     y = y.to(u.dtype)
+    if to_onnx:  # ONNX has no layouts
+        return y
     return y.transpose(0, 1).contiguous().transpose(0, 1) if channel_major else y.contiguous()
 
 

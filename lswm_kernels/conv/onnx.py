@@ -1,11 +1,15 @@
-"""The convolution in ONNX's own operators, for any length."""
+"""The convolution in ONNX's own operators, for any batch and length."""
 
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lswm_kernels._torch_compat import exporting_to_onnx
 from lswm_kernels.conv.reference import for_each_channel
 
 
@@ -71,3 +75,36 @@ class _Transform:
         return torch.onnx.ops.symbolic(
             "DFT", (rows, self.size), {"inverse": inverse}, dtype=rows.dtype, shape=shape
         )
+
+
+def keeps_sizes_dynamic(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Decorates a layer's `_formula`, so that an example of one row exports for any batch.
+
+    Whether a transposed view is contiguous depends on which of its sizes are 1. The tracer answers
+    from the example, and then writes each such size into the graph as a constant. ONNX has no
+    layouts, so the formula is traced with sizes that the tracer believes to be 2 or more.
+    """
+
+    @functools.wraps(formula)
+    def traced(layer: Any, x: Tensor, run: Any) -> Tensor:
+        if not exporting_to_onnx():
+            return formula(layer, x, run)
+        shape, run = [_assumed_above_one(size) for size in x.shape], copy.copy(run)
+        if run.lengths is not None:
+            run.lengths = _declared(run.lengths, shape[:1])
+        return _declared(formula(layer, _declared(x, shape), run), x.shape)
+
+    return traced
+
+
+def _assumed_above_one(size: int | torch.SymInt) -> Any:
+    if isinstance(size, int):
+        return size
+    unknown = torch.full((), size).item()
+    torch._check(unknown > 1)  # ONNX drops assertions, so the model still runs at 1
+    return unknown
+
+
+def _declared(tensor: Tensor, shape: Sequence[Any]) -> Tensor:
+    """The same tensor, with other symbols for its sizes."""
+    return torch.onnx.ops.symbolic("Identity", (tensor,), dtype=tensor.dtype, shape=shape)

@@ -26,6 +26,19 @@ def test_offloading_by_accelerate(name):
 
 
 @every_layer
+@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "IntxWeightOnlyConfig"])
+def test_quantisation_by_torchao(name, config):
+    quantization = pytest.importorskip("torchao.quantization")
+    layer, x = build(name), sequence(2, 9)
+    rounded, exact = copy.deepcopy(layer), layer(x)
+    quantization.quantize_(layer, getattr(quantization, config)())
+    for module, quantised in zip(rounded.modules(), layer.modules(), strict=True):
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = quantised.weight.dequantize()
+    assert relative_error(layer(x), rounded(x)) < TOLERANCE < relative_error(layer(x), exact)
+
+
+@every_layer
 def test_export(name, tmp_path):
     layer = build(name)
     program = torch.export.export(layer, (sequence(2, 9),), dynamic_shapes=dynamic_shapes())

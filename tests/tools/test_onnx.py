@@ -58,6 +58,25 @@ def test_a_convolution_layers_options(kind, options):
     check_layer(kind(WIDTH, MAX_LEN, **options))
 
 
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        ({"head_dim": 2}, 9),
+        pytest.param({"head_dim": 2, "bidirectional": True}, 1, marks=pytest.mark.exhaustive),
+        pytest.param({"kernel": "implicit"}, 1, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_an_example_of_one_row_exports_for_any_batch(options, length):
+    layer, batch = H3Conv(WIDTH, MAX_LEN, **options), torch.export.Dim("batch")
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    example = sequence(1, length), torch.tensor([length])
+    run = exported(layer, example, ({0: batch, 1: torch.export.Dim("length")}, {0: batch}))
+    for x, lengths in ((sequence(3, 20), [0, 20, 13]), (sequence(1, 1), [1])):
+        assert relative_error(run(x, torch.tensor(lengths)), layer(x, lengths)) < TOLERANCE
+
+
 @pytest.mark.exhaustive
 def test_a_convolutions_resets_are_refused_and_not_ignored():
     x = sequence(2, 9)

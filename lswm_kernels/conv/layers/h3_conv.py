@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from lswm_kernels.conv.in_place import by_head, split_channels
 from lswm_kernels.conv.layers import safari
 from lswm_kernels.conv.layers.base import ConvLayer
 from lswm_kernels.conv.layers.convolution import Convolution, Run
 from lswm_kernels.conv.layers.options import ConvOptions, Form, Init, Smooth
+from lswm_kernels.conv.onnx import keeps_sizes_dynamic
 from lswm_kernels.conv.stream import without_padding
 from lswm_kernels.validation import check_count
 
@@ -80,6 +82,7 @@ class H3Conv(ConvLayer):
         """
         return safari.load(cls, safari.h3_conv_weights(state_dict), squash, **options)
 
+    @keeps_sizes_dynamic
     def _formula(self, x: Tensor, run: Run) -> Tensor:
         # From one projection to the other, rows are shaped [B, H, L] and laid out as [H, B, L].
         qkv = self.qkv(x).mT
@@ -103,6 +106,9 @@ class ChannelMajorLinear(nn.Linear):
     """An `nn.Linear` whose output [..., features] lies in memory with the features outermost."""
 
     def forward(self, input: Tensor) -> Tensor:
-        columns = input.reshape(-1, self.in_features).T
-        y = torch.addmm(self.bias[:, None], self.weight, columns)
+        weight, bias = self.weight, self.bias
+        # A quantised weight wraps other tensors, and may implement `linear` and nothing else.
+        if hasattr(weight, "__tensor_flatten__"):
+            return linear(input, weight, bias)
+        y = torch.addmm(bias[:, None], weight, input.reshape(-1, self.in_features).T)
         return y.T.view(*input.shape[:-1], self.out_features)
