@@ -68,10 +68,19 @@ def lswm_forward(
             c = unless_held(runs, cell.next_cell(before.c, af, ai, k, v), before.c)
 
             tile = tiles.tile_at(place, 3 * t + 1, TILING)
-            (to_o,) = share(team, tile, products.WO, (c * (1 / SCALE),), TILING)
+            if tiles.flushes_denormals(DTYPE):
+                # Only large values are scaled. The rest take a second product, and the slot that
+                # the first phase leaves free.
+                small = tl.where(tl.abs(c) < SCALE, c, 0.0)
+                parts = small, (c - small) * (1 / SCALE)
+                small_to_o, to_o = share(team, tile, products.WV, parts, TILING)
+            else:
+                (to_o,) = share(team, tile, products.WO, (c * (1 / SCALE),), TILING)
             if not TILING.resident:
                 next_x = tiles.load_step(xs, next_t, tile, PLAIN)
             ao = multiply(matrices, tile, products.WO, to_o, bo, TILING) * SCALE
+            if tiles.flushes_denormals(DTYPE):
+                ao = multiply(matrices, tile, products.WO, small_to_o, ao, TILING)
             h = unless_held(runs, cell.next_hidden(ao, c, q), before.h)
             state = cell.State(h, c, q, k, v)
 

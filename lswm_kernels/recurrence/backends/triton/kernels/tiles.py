@@ -249,6 +249,12 @@ def cell_operand_scale(dtype):
     return 1024.0 if dtype == tl.float16 else 1.0
 
 
+@triton.constexpr_function
+def flushes_denormals(dtype):
+    """An MI200's matrix units read float16 denormals as zero, and c / 1024 is one below 1/16."""
+    return dtype == tl.float16 and tl.target_info.current_target().arch == "gfx90a"
+
+
 @triton.jit
 def stored_cell(c, dtype: tl.constexpr):
     return tl.where(c < 0.0, -1.0, 1.0) * tl.sqrt(tl.abs(c)) if dtype == tl.float16 else c
