@@ -132,6 +132,40 @@ def tensors_of(module: torch.nn.Module) -> list[Tensor]:
     return found
 
 
+def loads_by_assignment(metadata: dict[str, Any]) -> bool:
+    """Whether `load_state_dict` was given `assign=True`, from the metadata that a module gets."""
+    return metadata.get("assign_to_params_buffers", False)
+
+
+def saved_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
+    """Where a module that is being saved can leave notes for the module that loads it."""
+    return getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})
+
+
+class ExplainedKey(str):
+    """A missing key that adds an explanation to the error of a strict `load_state_dict`.
+
+    torch tells no module whether a load is strict, and any message in `errors` fails the load. But
+    only a strict load formats the missing keys, and it reads `errors` after that.
+    """
+
+    _explanation: str
+    _errors: list[str]
+
+    def __new__(cls, key: str, explanation: str, errors: list[str]) -> "ExplainedKey":
+        self = super().__new__(cls, key)
+        self._explanation, self._errors = explanation, errors
+        return self
+
+    def __format__(self, spec: str) -> str:
+        if self._explanation not in self._errors:
+            self._errors.append(self._explanation)
+        return super().__format__(spec)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
 def register_sharding(op: Any) -> Callable[[Callable[..., Any]], None]:
     """DTensor's decorator of that name, for a rule that also reads arguments that are not tensors.
 

@@ -8,7 +8,8 @@ Shapes: B rows, T steps, H heads of width d, and D = H·d; all are at least 1.
     weight         [H, 6, d, d]   that dtype, or fp32 beside 16-bit x; contiguous
     bias           [H, 6, d]      the state's dtype; contiguous
     state, dstate  [B, 5, D]      h, c, q, k, v in fp32 (fp64 for fp64 x); contiguous
-    input_scale    [2]            the state's dtype; only for `backends.SCALE_THEIR_INPUT`
+    input_scale    [2]            the state's dtype; only for `backends.APPLY_SCALES`
+    output_gain    []             likewise
 
 With one head, `weight` and `bias` may lack their first axis, so read the sizes from `sizes`.
 
@@ -63,6 +64,7 @@ class Forward(NamedTuple):
     y: Tensor | None = None
     saved: Tensor | None = None
     input_scale: Tensor | None = None  # applied to x first; see `recurrence.input_scale`
+    output_gain: Tensor | None = None  # y is this times h; the state's h is not scaled
 
     @property
     def sizes(self) -> Sizes:
@@ -90,6 +92,7 @@ class Backward(NamedTuple):
     parameter_gradients: bool = True
     input_scale: Tensor | None = None
     x: Tensor | None = None  # given with `input_scale`
+    output_gain: Tensor | None = None
 
     @property
     def clip_limit(self) -> float:

@@ -1,12 +1,13 @@
 """One layer of `LSWM` in one direction: its parameters, and what happens to its input."""
 
-from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lswm_kernels.recurrence.constants import WithConstants, constant
+from lswm_kernels.constants import Entries, WithConstants, constant
+from lswm_kernels.recurrence import migrations
 from lswm_kernels.recurrence.functional import check_parameters
 from lswm_kernels.recurrence.init import bias_offset, initialise, input_gain
 from lswm_kernels.tensors import assign, widened
@@ -19,7 +20,7 @@ Recurrence = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Ten
 class Cell(WithConstants):
     """`weight` and `bias + offset` are as `lswm` takes them."""
 
-    NEUTRAL: ClassVar[dict[str, Any]] = {"offset": 0, "input_scale": (1, torch.inf)}
+    EARLIER_SETTINGS = migrations.EARLIER_SETTINGS
     offset: Tensor | None
     input_scale: Tensor | None  # a gain and a limit; see `recurrence.input_scale`
 
@@ -31,15 +32,18 @@ class Cell(WithConstants):
         layer: int,
         init: str,
         input_limit: float | None,
+        has_output_gain: bool,
         **factory: Any,
     ) -> None:
         super().__init__()
         self.init, self._layer, self._input_limit = init, layer, input_limit
+        self._has_output_gain = has_output_gain
         # The cell adds its input to its state, so the two need one width.
         same_width = input_size == hidden_size
         self.projection = None if same_width else nn.Linear(input_size, hidden_size, **factory)
         width = hidden_size // heads
         shape = (6, width) if heads == 1 else (heads, 6, width)
+        self._bias_shape = torch.Size(shape)  # FSDP1 takes the parameter itself away between calls
         self.weight = nn.Parameter(torch.empty(*shape, width, **factory))
         self.bias = nn.Parameter(torch.empty(shape, **factory))
         self._register_constants(like=self.bias)
@@ -69,20 +73,22 @@ class Cell(WithConstants):
         check_parameters(weight, bias, x)
         if (offset := self.offset) is not None:
             bias = widened(bias) + offset  # 16 bits would round a small bias away
-        return recurrence(x, weight, bias, self.input_scale)
+        scale = self.input_scale
+        return recurrence(x, weight, bias, None if scale is None else scale.flatten())
 
     def _constants(self) -> dict[str, Tensor | None]:
-        scale = (input_gain(self.init, self._layer), self._input_limit or torch.inf)
+        # No limit is stored as 0, since an average of infinities is NaN.
+        limit = self._input_limit or 0
+        scale = (input_gain(self.init, self._layer), 0 if limit == torch.inf else limit)
+        shape = (2, 1) if self._has_output_gain else (2,)  # see `migrations`
         return {
-            "offset": bias_offset(self.init, self.bias.shape, self._layer),
-            "input_scale": None if scale == self.NEUTRAL["input_scale"] else constant(scale),
+            "offset": bias_offset(self.init, self._bias_shape, self._layer),
+            "input_scale": None if scale == (1, 0) else constant(scale).view(shape),
         }
 
-    def _is_stored(self, names: Collection[str]) -> bool:
-        return holds_cell(names)
+    def _migrate(self, entries: Entries, metadata: dict[str, Any]) -> None:
+        migrations.migrate_cell(self, entries)
 
-
-def holds_cell(names: Collection[str], prefix: str = "") -> bool:
-    """Whether these keys name a cell's weight and bias, perhaps as pruning renames them."""
-    own = [name for name in names if name.startswith(prefix) and "projection." not in name]
-    return all(any(kind in name for name in own) for kind in ("weight", "bias"))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        migrations.unpickled_cell(self)

@@ -33,23 +33,23 @@ class BothWays:
             self._reverse_control = control_of(padding, starts)
 
     def run(
-        self, x: Tensor, cells: Sequence[Cell], states: Sequence[Tensor | None]
+        self, x: Tensor, cells: Sequence[Cell], states: Sequence[Tensor | None], gain: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns y [B, T, 2 · hidden], and each direction's final state."""
+        """Returns y [B, T, 2 · hidden] times `gain`, and each direction's final state."""
         inputs = (x, self._reversed(x))
         if self._reverse_control is self._control:
-            results = self._in_one_sweep(inputs, cells, states)
+            results = self._in_one_sweep(inputs, cells, states, gain)
         else:
             controls = (self._control, self._reverse_control)
             results = [
-                cell(x, partial(run, self._options, state, control))
+                cell(x, partial(run, self._options, state, control, output_gain=gain))
                 for cell, x, state, control in zip(cells, inputs, states, controls, strict=True)
             ]
         (y, final), (reverse_y, reverse_final) = results
         return torch.cat([y, self._reversed(reverse_y)], 2), final, reverse_final
 
     def _in_one_sweep(
-        self, inputs: Sequence[Tensor], cells: Sequence[Cell], states: Any
+        self, inputs: Sequence[Tensor], cells: Sequence[Cell], states: Any, gain: Tensor | None
     ) -> list[tuple[Tensor, Tensor]]:
         """The second cell's heads run beside the first's, so that a GPU runs both at once.
 
@@ -64,7 +64,7 @@ class BothWays:
                 join, scale = torch.stack if weights[0].dim() == 3 else torch.cat, scales[0]
                 state = None if states[0] is None else torch.cat(states, 2)
                 operands = (torch.cat(xs, 2), join(weights), join(biases), scale)
-                y, final = run(self._options, state, self._control, *operands)
+                y, final = run(self._options, state, self._control, *operands, gain)
                 first_half, second_half = zip(y.chunk(2, 2), final.chunk(2, 2), strict=True)
                 results.append(first_half)
                 return second_half
@@ -76,4 +76,5 @@ class BothWays:
 
     def _reversed(self, x: Tensor) -> Tensor:
         """x [B, T, D]. Padding stays where it is."""
-        return x.flip(1) if self._order is None else x.take_along_dim(self._order, 1)
+        # `take_along_dim` would tie a traced program to one length.
+        return x.flip(1) if self._order is None else x.gather(1, self._order.expand_as(x))

@@ -6,15 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lswm_kernels.constants import Entries, WithConstants
+from lswm_kernels.recurrence import migrations
 from lswm_kernels.recurrence.functional import padding_mask
 from lswm_kernels.recurrence.layers import LSWM
+from lswm_kernels.tensors import upload
 from lswm_kernels.validation import check_count, check_tensor, lengths_tensor
 
-_AUTHORS_MATRICES = ("W_f", "W_i", "W_q", "W_k", "W_v", "W_o")
-_PUBLISHED: dict[str, Any] = {"init": "published", "residual": False, "input_limit": None}
+_PUBLISHED: dict[str, Any] = {
+    "init": "published",
+    "residual": False,
+    "input_limit": None,
+    "output_gain": 1,
+}
 
 
-class LSWMEncoder(nn.Module):
+class LSWMEncoder(WithConstants):
     """The published model: an embedding, an `LSWM`, and a `LayerNorm` of the last h.
 
     `load_state_dict` also takes checkpoints of the LSWM author's own class.
@@ -23,7 +30,7 @@ class LSWMEncoder(nn.Module):
         vocab_size: the number of distinct tokens.
         d_model: the width of the embedding, the recurrence and the result.
         **layer_options: passed to `LSWM`. Unlike there, the defaults are `init="published"`,
-            `residual=False` and `input_limit=None`.
+            `residual=False` and `input_limit=None`, and no `init` brings an output gain.
     """
 
     def __init__(self, vocab_size: int, d_model: int, **layer_options: Any) -> None:
@@ -49,17 +56,12 @@ class LSWMEncoder(nn.Module):
         check_tensor("tokens", tokens, "TB" if rows_axis else "BT", (torch.int64, torch.int32))
         if lengths is not None:
             lengths = lengths_tensor(lengths, tokens.shape[rows_axis])
-            padding = padding_mask(lengths.to(tokens.device), tokens.shape[1 - rows_axis])
+            padding = padding_mask(upload(lengths, tokens.device), tokens.shape[1 - rows_axis])
             tokens = tokens.masked_fill(padding.movedim(0, rows_axis), 0)
         embedded = self.embedding(tokens)
         _, state = self.lswm(embedded, lengths=lengths, resets=resets)
         h = state.h[-2:].sum(0) if self.lswm.bidirectional else state.h[-1]
         return self.norm(h.to(embedded.dtype))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        for kind in ("weight", "bias"):
-            keys = [f"{prefix}{matrix}.{kind}" for matrix in _AUTHORS_MATRICES]
-            if all(key in state_dict for key in keys):
-                stacked = torch.stack([state_dict.pop(key) for key in keys])
-                state_dict[f"{prefix}lswm.cells.0.{kind}"] = stacked
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _migrate(self, entries: Entries, metadata: dict[str, Any]) -> None:
+        migrations.migrate_encoder(entries)

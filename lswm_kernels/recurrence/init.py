@@ -31,6 +31,11 @@ def input_gain(init: str, layer: int) -> float:
     return 3.0 if init == "balanced" and layer == 0 else 1.0
 
 
+def output_gain(init: str) -> float:
+    """The default factor on a layer's y and h. A power of two keeps a state's round trip exact."""
+    return 4.0 if init == "balanced" else 1.0
+
+
 def bias_offset(init: str, shape: torch.Size, layer: int) -> Tensor | None:
     """What is always added to a bias of this shape. It outlasts weight decay and zeroed biases."""
     if init != "balanced":

@@ -1,24 +1,28 @@
 """`LSWM`, which stands where `nn.LSTM` stands."""
 
 import itertools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from lswm_kernels._torch_compat import stack
+from lswm_kernels._torch_compat import saved_metadata, stack
+from lswm_kernels.constants import Entries, WithConstants, constant
+from lswm_kernels.recurrence import migrations
 from lswm_kernels.recurrence.call import control_of
-from lswm_kernels.recurrence.cell import Cell, holds_cell
-from lswm_kernels.recurrence.constants import WithConstants, constant
+from lswm_kernels.recurrence.cell import Cell
 from lswm_kernels.recurrence.directions import BothWays
 from lswm_kernels.recurrence.functional import padding_mask
 from lswm_kernels.recurrence.init import INITS
+from lswm_kernels.recurrence.init import output_gain as default_output_gain
 from lswm_kernels.recurrence.reference import DEFAULT_STATE
 from lswm_kernels.recurrence.resolve import Options, run
 from lswm_kernels.recurrence.state import LSWMState, stacked, state_dtype, unstacked
+from lswm_kernels.tensors import upload, widened
 from lswm_kernels.validation import (
     check_choice,
     check_count,
@@ -48,6 +52,7 @@ class LSWM(WithConstants):
             "long_memory" for channels that remember up to 100,000 steps.
         residual: from the second layer on, add a layer's output to its input.
         input_limit: softly limit the RMS of each head's input to this. None turns the limit off.
+        output_gain: a constant factor on `y` and on `state.h`. None leaves it to `init`.
         backend: as in `lswm`. This and the next three are attributes, and can change between calls.
         parallel: as in `lswm`.
         recompute: as in `lswm`.
@@ -56,7 +61,9 @@ class LSWM(WithConstants):
         dtype: the parameters' dtype.
     """
 
-    NEUTRAL: ClassVar[dict[str, Any]] = {"residual": 0.0}
+    EARLIER_SETTINGS = migrations.EARLIER_SETTINGS
+    _version = 2  # of the state_dict
+    output_gain: Tensor | None
     residual: Tensor | None  # the factor on a layer's input in the residual sum
 
     def __init__(
@@ -72,6 +79,7 @@ class LSWM(WithConstants):
         init: str = "balanced",
         residual: bool = True,
         input_limit: float | None = 0.7,
+        output_gain: float | None = None,
         backend: str | None = None,
         parallel: bool | None = False,
         recompute: bool = False,
@@ -91,6 +99,9 @@ class LSWM(WithConstants):
         check_choice("init", init, INITS)
         check_choice("residual", residual, (True, False))
         check_positive("input_limit", input_limit)
+        check_positive("output_gain", output_gain)
+        if output_gain == math.inf:
+            raise ValueError("output_gain must be finite, got inf")
         Options(backend, parallel, recompute, grad_clip).checked()
 
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
@@ -99,15 +110,17 @@ class LSWM(WithConstants):
         self.backend, self.parallel = backend, parallel
         self.recompute, self.grad_clip = recompute, grad_clip
 
+        self._residual = residual and num_layers > 1
+        self._output_gain = default_output_gain(init) if output_gain is None else output_gain
+        settings = (init, input_limit, self._output_gain != 1)
         directions = 2 if bidirectional else 1
         widths = [input_size] + [directions * hidden_size] * (num_layers - 1)
         # In the order of the state's first axis: by layer, then by direction.
         self.cells: Any = nn.ModuleList(
-            Cell(width, hidden_size, heads, layer, init, input_limit, device=device, dtype=dtype)
+            Cell(width, hidden_size, heads, layer, *settings, device=device, dtype=dtype)
             for layer, width in enumerate(widths)
             for _ in range(directions)
         )
-        self._residual = residual and num_layers > 1
         self._register_constants(like=next(self.parameters()))
 
     def initial_state(self, batch_size: int) -> LSWMState:
@@ -162,7 +175,7 @@ class LSWM(WithConstants):
         check_tensor("x", x, (*("BT" if self.batch_first else "TB"), self.input_size))
         x = x if self.batch_first else x.transpose(0, 1)
         y, final = self._layers(x, *self._checked(x, state, lengths, resets))
-        return y if self.batch_first else y.transpose(0, 1).contiguous(), unstacked(final)
+        return y if self.batch_first else y.transpose(0, 1).contiguous(), self._unstacked(final)
 
     def _packed(
         self, x: PackedSequence, state: Sequence[Tensor] | None
@@ -173,10 +186,10 @@ class LSWM(WithConstants):
         initial = self._stacked(state, padded, len(padded))
         if initial is not None and x.sorted_indices is not None:
             initial = initial[:, x.sorted_indices]
-        y, final = self._layers(padded, initial, lengths.to(padded.device), None)
+        y, final = self._layers(padded, initial, upload(lengths, padded.device), None)
         if x.unsorted_indices is not None:
             final = final[:, x.unsorted_indices]
-        return x._replace(data=pack_padded_sequence(y, lengths, True).data), unstacked(final)
+        return x._replace(data=pack_padded_sequence(y, lengths, True).data), self._unstacked(final)
 
     def _unbatched(
         self, x: Tensor, state: Sequence[Tensor] | None, length: Any, resets: Tensor | None
@@ -189,13 +202,26 @@ class LSWM(WithConstants):
             check_tensor("resets", resets, (len(x),), (torch.bool,), x.device)
             resets = resets[None]
         y, final = self._layers(x[None], initial, length, resets)
-        return y[0], unstacked(final[:, 0])
+        return y[0], self._unstacked(final[:, 0])
 
     def _stacked(self, state: Sequence[Tensor] | None, x: Tensor, *rows: int) -> Any:
         if state is None:
             return None
         cells = self.num_layers * (2 if self.bidirectional else 1)
-        return stacked(state, (cells, *rows, self.hidden_size), x)
+        return stacked(state, (cells, *rows, self.hidden_size), x, self._gain())
+
+    def _unstacked(self, final: Tensor) -> LSWMState:
+        state, gain = unstacked(final), self._gain()
+        return state if gain is None else LSWMState(state.h * gain, *state[1:])
+
+    def _gain(self) -> Tensor | None:
+        """As a plain scalar, which multiplies a DTensor or any dtype alike."""
+        gain: Any = self.output_gain
+        if gain is None:
+            return None
+        gain = widened(gain.to_local() if hasattr(gain, "device_mesh") else gain)
+        # Autograd gets a copy, because DDP overwrites buffers at each call.
+        return gain.clone() if torch.is_grad_enabled() else gain
 
     def _checked(
         self, x: Tensor, state: Any, lengths: Any, resets: Any
@@ -235,23 +261,39 @@ class LSWM(WithConstants):
         finals: list[Tensor] = []
         for layer in range(self.num_layers):
             y = nn.functional.dropout(x, self.dropout, self.training) if layer else x
+            # The last layer's kernel multiplies h by the gain as it writes y.
+            gain = self._gain() if layer == self.num_layers - 1 else None
             if self.bidirectional:
                 pair = slice(2 * layer, 2 * layer + 2)
-                y, *final = both_ways.run(y, cells[pair], states[pair])
+                y, *final = both_ways.run(y, cells[pair], states[pair], gain)
             else:
-                y, *final = cells[layer](y, partial(run, options, states[layer], control))
+                recurrence = partial(run, options, states[layer], control, output_gain=gain)
+                y, *final = cells[layer](y, recurrence)
             finals += final
             if layer and (residual := self.residual) is not None:
-                # Autograd gets a copy, because DDP overwrites buffers at each call.
-                y = torch.addcmul(y, x, residual.to(y.dtype, copy=True))
+                # Either way autograd gets a copy of the buffer, as in `_gain`.
+                factor = residual.clone() if gain is None else residual * gain
+                y = torch.addcmul(y, x, factor.to(y.dtype))
             x = y
         return x, stack(finals, 0) if len(finals) > 1 else finals[0][None]
 
     def _constants(self) -> dict[str, Tensor | None]:
-        return {"residual": constant(1) if self._residual else None}
+        return {
+            "residual": constant(1) if self._residual else None,
+            "output_gain": None if self._output_gain == 1 else constant(self._output_gain),
+        }
 
-    def _is_stored(self, names: Collection[str]) -> bool:
-        return holds_cell(names, f"cells.{len(self.cells) - 1}.")
+    def _save_to_state_dict(self, destination: Entries, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        off = [key for key, value in migrations.constants_of(self).items() if value is None]
+        saved_metadata(destination, prefix)[migrations.FEATURES_OFF] = off
+
+    def _migrate(self, entries: Entries, metadata: dict[str, Any]) -> None:
+        migrations.migrate_layer(self, entries, metadata)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        migrations.unpickled_layer(self)
 
 
 def _batch_sizes(state: Any, lengths: Any, resets: Any) -> set[int]:

@@ -51,6 +51,7 @@ def sweep_forward(
     backend: str,
     parallel: bool | None,
     input_scale: Tensor | None,
+    output_gain: Tensor | None,
     saved: Tensor | None = None,
     checkpoints: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -61,17 +62,18 @@ def sweep_forward(
         return y, state.clone(memory_format=torch.contiguous_format)
     sweeps = _sweeps(kernels, parallel, x)
     inputs = (weight.contiguous(), bias.contiguous(), state.contiguous(), unit_stride(control))
+    scales = (input_scale, output_gain)
     if checkpoints is not None:
-        return y, recompute.forward(sweeps, Forward(x, *inputs, y, None, input_scale), checkpoints)
-    return y, sweeps.forward(Forward(as_operand(x, y.dtype), *inputs, y, saved, input_scale))
+        return y, recompute.forward(sweeps, Forward(x, *inputs, y, None, *scales), checkpoints)
+    return y, sweeps.forward(Forward(as_operand(x, y.dtype), *inputs, y, saved, *scales))
 
 
 def _run_forward(x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, *rest: Any) -> Any:
-    control, backend, parallel, segments, _grad_clip, input_scale = rest
+    control, backend, parallel, segments, _grad_clip, *scales = rest
     kept = _empty_kept(backends.load(backend), x, weight, state, segments)
     keeping = {"checkpoints" if segments else "saved": kept}
     inputs = (x, weight, bias, state, control)
-    return *sweep_forward(*inputs, backend, parallel, input_scale, **keeping), kept
+    return *sweep_forward(*inputs, backend, parallel, *scales, **keeping), kept
 
 
 @torch.library.custom_op("lswm_kernels::lswm", mutates_args=())
@@ -86,6 +88,7 @@ def forward_op(
     segments: int,
     grad_clip: float | None,
     input_scale: Tensor | None = None,
+    output_gain: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns y, the final state, and what is kept for the backward."""
     refuse_tangents("lswm")
@@ -100,7 +103,9 @@ def forward_op(
     if input_scale is not None:
         check_tensor("input_scale", input_scale, (2,), (bias.dtype,), x.device)
         input_scale = input_scale.contiguous()
-    options = (backend, parallel, segments, grad_clip, input_scale)
+    if output_gain is not None:
+        check_tensor("output_gain", output_gain, (), (bias.dtype,), x.device)
+    options = (backend, parallel, segments, grad_clip, input_scale, output_gain)
     return _run_forward(x, weight, bias, state, control, *options)
 
 
@@ -129,6 +134,7 @@ def backward_op(
     parameter_gradients: bool,
     recomputing: bool = False,
     input_scale: Tensor | None = None,
+    output_gain: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of x, weight, bias and state; one that is not asked for is empty.
 
@@ -152,6 +158,7 @@ def backward_op(
         parameter_gradients=parameter_gradients,
         input_scale=input_scale,
         x=x,
+        output_gain=output_gain,
     )
     if sequence.numel() == 0:
         dweight, dbias = _parameter_gradients(weight, state, parameter_gradients)
@@ -189,26 +196,26 @@ def _parameter_gradients(weight: Tensor, state: Tensor, wanted: bool) -> tuple[T
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, state, control, backend, parallel, segments, grad_clip, input_scale = inputs
-    if input_scale is not None:
-        input_scale = input_scale.clone()  # a module's buffer, which DDP overwrites at each call
-    elif segments == 0:
+    x, weight, bias, state, control, backend, parallel, segments, grad_clip, *scales = inputs
+    if scales[0] is None and segments == 0:
         x = None
+    # These are a module's buffers, which DDP overwrites at each call.
+    scales = [None if scale is None else scale.clone() for scale in scales]
     # Autograd counts `kept` as a differentiable output. That links the backward to every input, so
     # that a second derivative is sure to reach its error.
-    ctx.save_for_backward(output[2], weight, state, x, bias, control, input_scale)
+    ctx.save_for_backward(output[2], weight, state, x, bias, control, *scales)
     ctx.options, ctx.recomputing = (backend, parallel, grad_clip), bool(segments > 0)
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, dy: Tensor | None, dstate: Tensor | None, _dkept: Any) -> tuple[Any, ...]:
-    kept, weight, state, x, bias, control, input_scale = ctx.saved_tensors
+    kept, weight, state, x, bias, control, *scales = ctx.saved_tensors
     if dstate is None:
         dstate = torch.zeros_like(state)
     needed = ctx.needs_input_grad
     tensors = (kept, weight, state, dstate, x, bias, control, dy)
     wanted = (needed[0], needed[1] or needed[2])
-    gradients = _guarded_backward(*tensors, *ctx.options, *wanted, ctx.recomputing, input_scale)
+    gradients = _guarded_backward(*tensors, *ctx.options, *wanted, ctx.recomputing, *scales)
     return tuple([gradients[i] if need else None for i, need in enumerate(needed)])
 
 

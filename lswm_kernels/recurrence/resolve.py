@@ -47,12 +47,14 @@ def run(
     weight: Tensor,
     bias: Tensor,
     input_scale: Tensor | None = None,
+    output_gain: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns y and the final state. Shapes are those of `recurrence.call`, with any strides."""
     if hasattr(x, "device_mesh") or hasattr(weight, "device_mesh"):
         from lswm_kernels.recurrence.sharding import run_locally
 
-        return run_locally(partial(run, options), state, control, x, weight, bias, input_scale)
+        run_share = partial(run, options, output_gain=output_gain)
+        return run_locally(run_share, state, control, x, weight, bias, input_scale)
     dtype, precise = autocast_dtype(x) or x.dtype, state_dtype(x.dtype)
     width: Any = weight.shape[-1]
     if type(width) is not int or torch.compiler.is_compiling():
@@ -64,18 +66,41 @@ def run(
     if input_scale is not None:
         check_tensor("input_scale", input_scale, (2,), device=x.device)
         input_scale = cast(input_scale, precise).contiguous()
-        if backend not in backends.SCALE_THEIR_INPUT:
-            x, input_scale = scaled_input(x, input_scale, width), None
-    if backend == REFERENCE:
-        y, final = _by_reference(x, weight, bias, state, control, options.grad_clip)
-        return cast(y, dtype), final
+    if output_gain is not None:
+        check_tensor("output_gain", output_gain, (), device=x.device)
+        output_gain = cast(output_gain, precise)
 
+    rest = (weight, bias, state, control)
+    if backend in backends.APPLY_SCALES:
+        y, final = _by_kernels(backend, options, dtype, x, *rest, input_scale, output_gain)
+        return cast(y, dtype), final
+    if input_scale is not None:
+        x = scaled_input(x, input_scale, width)
+    if backend == REFERENCE:
+        y, final = _by_reference(x, *rest, options.grad_clip)
+    else:
+        y, final = _by_kernels(backend, options, dtype, x, *rest, None, None)
+    return cast(y if output_gain is None else y * output_gain, dtype), final
+
+
+def _by_kernels(
+    backend: str,
+    options: Options,
+    dtype: torch.dtype,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    state: Tensor,
+    control: Tensor | None,
+    *scales: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`dtype` is the call's, and `scales` are its input scale and its output gain."""
     # A backend that takes wider operands gets x as it is, since the op widens it only while in use.
     operand_dtype = backends.operand_dtype(backend, dtype)
     if operand_dtype == dtype:
         x = cast(x, dtype)
     if weight.dtype != operand_dtype:
-        weight = cast(weight, precise)
+        weight = cast(weight, state.dtype)
 
     inputs = (x, weight, bias, state)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
@@ -83,11 +108,10 @@ def run(
     elif needs_dispatcher(inputs):
         segments = 1  # keeps nothing, yet lets a program that is exported like this train
     else:
-        y, final = ops.sweep_forward(*inputs, control, backend, options.parallel, input_scale)
-        return cast(y, dtype), final
+        return ops.sweep_forward(*inputs, control, backend, options.parallel, *scales)
     schedule = (options.parallel, segments, options.grad_clip)
-    y, final, _ = ops.recurrence(*inputs, control, backend, *schedule, input_scale)
-    return cast(y, dtype), final
+    y, final, _ = ops.recurrence(*inputs, control, backend, *schedule, *scales)
+    return y, final
 
 
 def _by_reference(

@@ -81,8 +81,13 @@ def default_state(x: Tensor) -> Tensor:
     return torch.constant_pad_nd(h_and_c, (0, 0, 0, 3), 1)
 
 
-def stacked(state: Sequence[Tensor], shape: tuple[int, ...], x: Tensor) -> Tensor:
-    """Checks a user's state for input x, and stacks it. Each field must have `shape`."""
+def stacked(
+    state: Sequence[Tensor], shape: tuple[int, ...], x: Tensor, output_gain: Tensor | None = None
+) -> Tensor:
+    """Checks a user's state for input x, and stacks it, with `output_gain` taken off its h.
+
+    Each field must have `shape`.
+    """
     if not isinstance(state, (tuple, list)):
         raise TypeError(f"state must be an LSWMState or None, got {type(state).__name__}")
     if len(state) != len(_FIELD_NAMES):
@@ -94,6 +99,8 @@ def stacked(state: Sequence[Tensor], shape: tuple[int, ...], x: Tensor) -> Tenso
     dtypes, device = (state_dtype(x.dtype), x.dtype), x.device
     for name, field in zip(_FIELD_NAMES, state):  # noqa: B905 - `strict` slows every call
         check_tensor(name, field, shape, dtypes, device)
+    if output_gain is not None:
+        state = (state[0] / output_gain, *state[1:])
     return stack(state, -2)
 
 

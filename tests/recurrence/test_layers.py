@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from lswm_kernels import LSWM, LSWMEncoder, lswm
 from lswm_kernels.accuracy import relative_error
+from lswm_kernels.recurrence.init import output_gain
 from lswm_kernels.recurrence.reference import gate
 from tests.recurrence.problems import DATA
 
@@ -31,6 +32,9 @@ def randn(*shape):
 def by_hand(layer, x, state=None):
     """One unpadded row [T, input_size]; state is [5, cells, hidden]."""
     directions, finals = 1 + layer.bidirectional, []
+    gain = output_gain("balanced")
+    gains = torch.tensor([gain, 1, 1, 1, 1], dtype=x.dtype)[:, None, None]
+    state = None if state is None else state / gains
     for first in range(0, len(layer.cells), directions):
         outputs = []
         for back in range(directions):
@@ -46,7 +50,7 @@ def by_hand(layer, x, state=None):
             outputs.append(y[0].flip(flip))
             finals.append(torch.cat(final))
         x = torch.cat(outputs, 1) + (x if first else 0)
-    return x, torch.stack(finals, 1)
+    return gain * x, gains * torch.stack(finals, 1)
 
 
 def close(actual, expected):
@@ -155,6 +159,51 @@ def test_gradients_through_the_input_limit(backend):
         assert torch.autograd.gradgradcheck(lambda x: layer(x)[0], x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_input_whose_squares_overflow_is_limited_like_any_other(backend, dtype):
+    check_huge_input(LSWM(48, heads=2, backend=backend.name, device=backend.device, dtype=dtype))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_reference_limits_huge_input(compiled):
+    layer = LSWM(48, heads=2, backend="reference")
+    if compiled:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    check_huge_input(layer)
+
+
+def check_huge_input(layer):
+    like = layer.cells[0].weight
+    sizes = torch.tensor([1, 1e9, 1e18, 1e19, 1e30, 3e38], dtype=torch.float64)[:, None, None]
+    x, dy = (sizes * (2 * torch.rand(6, 3, 48) - 1)).to(like), torch.randn(6, 3, 48).to(like)
+    exact = LSWM(48, heads=2, backend="reference", dtype=torch.float64)
+    exact.load_state_dict(layer.state_dict())
+
+    def results(layer, x):
+        y, _ = layer(x.requires_grad_())
+        return y.cpu(), torch.autograd.grad(y, x, dy.to(y))[0].cpu()
+
+    (y, dx), (exact_y, exact_dx) = results(layer, x), results(exact, x.detach().cpu().double())
+    limit = max(1e-5, 4 * torch.finfo(like.dtype).eps)
+    assert max(map(relative_error, y, exact_y)) < limit
+    # The last row's gradient is a denormal.
+    assert max(map(relative_error, dx[:-1], exact_dx[:-1])) < limit and dx.isfinite().all()
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_float64_input_whose_squares_overflow(backend):
+    layer, x = lively(4, 4, backend=backend), randn(2, 3, 4)
+    assert close(layer(1e300 * x)[0], layer(1e8 * x)[0])
+
+
+@pytest.mark.parametrize("byte", [2, 255])
+def test_any_nonzero_byte_is_a_reset(byte):
+    layer, x = lively(3, 4, bidirectional=True), randn(2, 70, 3)
+    resets = torch.rand(2, 70) < 0.2
+    viewed = (byte * resets.to(torch.uint8)).view(torch.bool)
+    assert torch.equal(layer(x, resets=viewed)[0], layer(x, resets=resets)[0])
+
+
 def test_numpy_sizes_and_lengths():
     layer, x = lively(np.int64(3), np.int32(4)), randn(2, 5, 3)
     assert close(layer(x, lengths=np.array([5, 2]))[0], layer(x, lengths=[5, 2])[0])
@@ -230,6 +279,8 @@ def test_long_memory_init_spans_short_and_long_memories():
         ({"dropout": 2}, ValueError, "dropout must be between"),
         ({"init": "xavier"}, ValueError, "init must be one of"),
         ({"input_limit": 0}, ValueError, "input_limit must be a positive number or None"),
+        ({"output_gain": 0}, ValueError, "output_gain must be a positive number or None"),
+        ({"output_gain": torch.inf}, ValueError, "output_gain must be finite"),
         ({"residual": "yes"}, ValueError, "residual must be one of"),
         ({"backend": "gpu"}, ValueError, "backend must be one of"),
     ],

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, prune
 from lswm_kernels import LSWM
 from lswm_kernels.accuracy import relative_error
 
-PLAIN = {"init": "published", "residual": False, "input_limit": None}
+PLAIN = {"init": "published", "residual": False, "input_limit": None, "output_gain": 1}
 REWRITES = {
     "prune": lambda cell: prune.l1_unstructured(cell, "weight", 0.5),
     "prune_bias": lambda cell: prune.random_unstructured(cell, "bias", 0.5),
@@ -34,7 +34,7 @@ def test_rewritten_parameters_train_and_load(rewrite, both):
         return layer
 
     layer, x = build(), torch.randn(2, 5, 3)
-    optimizer, losses = torch.optim.SGD(layer.parameters(), 0.1), []
+    optimizer, losses = torch.optim.SGD(layer.parameters(), 0.001), []
     for _ in range(3):
         optimizer.zero_grad()
         losses.append(layer(x)[0].square().sum())
@@ -51,7 +51,7 @@ def test_rewritten_parameters_train_and_load(rewrite, both):
 @pytest.mark.parametrize("both", [False, True])
 @torch.no_grad()
 def test_each_cell_is_called_once_and_returns_its_own_output(both, resets):
-    layer, seen = LSWM(3, 4, 2, bidirectional=both), {}
+    layer, seen = LSWM(3, 4, 2, bidirectional=both, output_gain=1), {}
     for cell in layer.cells:
         cell.register_forward_hook(lambda m, _, output: seen.setdefault(m, []).append(output[0]))
     _, state = layer(torch.randn(2, 1, 3), layer.initial_state(2), resets=resets)
@@ -102,7 +102,7 @@ def test_a_buffer_that_was_left_on_the_meta_device_is_an_error(init):
 
 
 def test_a_layer_refuses_a_checkpoint_with_features_that_it_lacks():
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*residual.*offset"):
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*residual.*output_gain.*offset"):
         LSWM(4, 4, 2, **PLAIN).load_state_dict(LSWM(4, 4, 2).state_dict())
 
 

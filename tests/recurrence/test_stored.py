@@ -24,6 +24,7 @@ def cases(file):
 
 
 LAYERS, ENCODERS, EXPORTED_CALLS = map(cases, ("layers.pt", "encoders.pt", "exported_calls.pt"))
+SETTINGS_OF_0_1 = {"init": "published", "residual": False, "input_limit": None, "output_gain": 1}
 every_release = pytest.mark.parametrize("folder", RELEASES.values(), ids=RELEASES)
 
 # A plain dict has no metadata, like a checkpoint that went through safetensors.
@@ -40,9 +41,14 @@ def assert_gives(outputs, expected):
 
 
 @with_and_without_metadata
-@pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
-def test_layers(case, stored_as):
-    layer, resaved = LSWM(**case["options"]).eval(), LSWM(**case["options"]).eval()
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name, stored_as):
+    case, options = LAYERS[name], LAYERS[name]["options"]
+    if stored_as is dict and name.startswith("recurrence_0_1"):  # nothing shows its release
+        with pytest.raises(RuntimeError, match=r"(?s)Missing key.*strict=False.*0\.1 had init="):
+            LSWM(**options).load_state_dict(dict(case["state_dict"]))
+        options = SETTINGS_OF_0_1 | options
+    layer, resaved = LSWM(**options).eval(), LSWM(**options).eval()
     layer.load_state_dict(stored_as(case["state_dict"]))
     resaved.load_state_dict(stored_as(layer.state_dict()))
     for model in (layer, resaved):
@@ -63,7 +69,8 @@ def test_encoders(case, stored_as):
 
 def test_layers_inside_another_model():
     stored = torch.load(DATA / "lswm_0_1.pt")
-    models = nn.ModuleList([LSWM(3, 4, 2, heads=2, bidirectional=True), LSWMEncoder(5, 4)])
+    layer = LSWM(3, 4, 2, heads=2, bidirectional=True, **SETTINGS_OF_0_1)  # for a plain dict
+    models = nn.ModuleList([layer, LSWMEncoder(5, 4)])
     models.load_state_dict(stored["state_dict"])
     assert relative_error(models[0](stored["x"])[0], stored["y"]) < 1e-5
     assert relative_error(models[1](stored["tokens"]), stored["encoded"]) < 1e-5

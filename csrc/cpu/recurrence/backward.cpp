@@ -32,6 +32,7 @@ class alignas(kCacheLine) BackwardBlock {
         packed_(packed),
         sums_(sums),
         input_scale_(call.sweep),
+        output_gain_(output_gain<T>(call.sweep)),
         x_(block.view<const T>(call.sweep.x)),
         saved_(block.view<const T>(call.sweep.saved)),
         dy_(block.view<const T>(call.dy)),
@@ -128,6 +129,7 @@ class alignas(kCacheLine) BackwardBlock {
   }
 
   void through_hidden(Step step, Range features) const {
+    const T gain = output_gain_;
     for (int64_t r = 0; r < block_.rows.size(); ++r) {
       if (block_.control(r, step.t) == kHold) {
         hold(r, step, features);
@@ -137,7 +139,7 @@ class alignas(kCacheLine) BackwardBlock {
       const int64_t n = step.tape_row + r;
       for_each_vector<T>(features, [&](int64_t j, auto access) LSWM_INLINE {
         State<V> d = carried_.get(r, j);
-        if (dy) d.h += access.load(dy + j);
+        if (dy) d.h += gain * access.load(dy + j);
         const V c = field(saved + j, kC, access), q = field(saved + j, kQ, access);
         gradients_[kWo](n, j) =
             hidden_backward(d, hidden_slopes(field(saved + j, kAo, access), c, q));
@@ -234,6 +236,7 @@ class alignas(kCacheLine) BackwardBlock {
   const Matrices<T>& packed_;
   const ParameterSums<T>& sums_;
   const InputScale<T> input_scale_;
+  const T output_gain_;
   const Sequence<const T> x_, saved_, dy_;
   const Sequence<T> dx_;
   const BlockState<T> carried_;

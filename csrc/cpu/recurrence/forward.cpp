@@ -21,6 +21,7 @@ class alignas(kCacheLine) ForwardBlock {
         packed_(packed),
         bias_(static_cast<const T*>(call.bias) + block.head * kMatrices * width_),
         input_scale_(call.sweep),
+        output_gain_(output_gain<T>(call.sweep)),
         x_(block.view<const T>(call.sweep.x)),
         y_(block.view<T>(call.y)),
         saved_(block.view<T>(call.sweep.saved)),
@@ -92,11 +93,11 @@ class alignas(kCacheLine) ForwardBlock {
         continue;
       }
       const T* x = x_.at(r, t);
-      const T scale = input_scale_.factor(x);
+      const auto scale = input_scale_.of(x);
       T* saved = saved_.at(r, t);
       for_each_vector<T>(features, [&](int64_t j, auto access) LSWM_INLINE {
         const State<V> before = control == kReset ? default_state<V>() : state_.get(r, j);
-        const Operands<V> a = operands(mixed_input(scale * access.load(x + j), before), before);
+        const Operands<V> a = operands(mixed_input(scale(access.load(x + j)), before), before);
         operands_[0](r, j) = a.u;
         operands_[1](r, j) = a.q;
         operands_[2](r, j) = a.k;
@@ -126,6 +127,7 @@ class alignas(kCacheLine) ForwardBlock {
   }
 
   void update_hidden(int64_t t, Range features) const {
+    const T gain = output_gain_;
     for (int64_t r = 0; r < block_.rows.size(); ++r) {
       if (block_.control(r, t) == kHold) continue;
       T *y = y_.at(r, t), *saved = saved_.at(r, t);
@@ -133,7 +135,7 @@ class alignas(kCacheLine) ForwardBlock {
         const V ao = linear(kWo, r, j, access);
         const V h = next_hidden(ao, state_.c()(r, j), state_.q()(r, j));
         state_.h()(r, j) = h;
-        if (y) access.store(y + j, h);
+        if (y) access.store(y + j, gain * h);
         if (saved) access.store(saved + kAo * field_stride_ + j, ao);
       });
     }
@@ -165,6 +167,7 @@ class alignas(kCacheLine) ForwardBlock {
   const Matrices<T>& packed_;
   const T* const bias_;
   const InputScale<T> input_scale_;
+  const T output_gain_;
   const Sequence<const T> x_;
   const Sequence<T> y_, saved_;
   const BlockState<T> state_;

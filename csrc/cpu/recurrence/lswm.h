@@ -24,6 +24,7 @@ struct LswmSweep {
 
   const void *weight, *state;
   const void* input_scale;         // a gain and a limit, or null
+  const void* output_gain;         // y is this times h; null means 1
   LswmSequence x, control, saved;  // the backward needs x only with `input_scale`
 };
 

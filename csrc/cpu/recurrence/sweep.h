@@ -197,6 +197,11 @@ const T* weight_matrix(const LswmSweep& sweep, int64_t index) {
   return static_cast<const T*>(sweep.weight) + index * sweep.width * sweep.width;
 }
 
+template <class T>
+T output_gain(const LswmSweep& sweep) {
+  return sweep.output_gain ? *static_cast<const T*>(sweep.output_gain) : 1;
+}
+
 // Where an output is a slice, this covers the gaps between its rows too. Later calls fill those.
 inline void prefer_huge_pages(const LswmSweep& sweep, const LswmSequence& output) {
   const int64_t extent = (sweep.rows - 1) * output.row_stride + sweep.steps * output.step_stride;

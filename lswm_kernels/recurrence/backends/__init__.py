@@ -11,8 +11,8 @@ from lswm_kernels.recurrence.backends.contract import Backend
 
 NAMES = ("cuda", "triton", "cpu")
 FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
-# These take a call's `input_scale`. For the others, x is scaled beforehand.
-SCALE_THEIR_INPUT = ("cpu",)
+# These take a call's `input_scale` and `output_gain`. For the others, each is a separate pass.
+APPLY_SCALES = ("cpu",)
 
 
 @functools.cache

@@ -33,6 +33,7 @@ class Sweep(NamedTuple):
     weight: Tensor
     state: Tensor
     input_scale: Tensor | None
+    output_gain: Tensor | None
     x: Sequence
     control: Sequence
     saved: Sequence

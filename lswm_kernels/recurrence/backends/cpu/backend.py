@@ -83,6 +83,7 @@ def _sweep(call: Forward | Backward) -> tuple[Sweep, bool]:
         call.weight,
         call.state,
         call.input_scale,
+        call.output_gain,
         sequence(call.x),
         sequence(call.control),
         sequence(call.saved),

@@ -1,0 +1,95 @@
+"""Buffers that a layer computes with but does not learn, and the rule for loading them.
+
+A load changes a constant only where the checkpoint says so: by that entry, by an entry that an
+earlier release wrote in its place, or by torch's `_metadata`. An absent entry alone says nothing,
+since the checkpoint may be one shard, or only the parameters. That constant keeps its value and is
+reported missing. Each operator's `migrations.py` says how its earlier checkpoints are read.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lswm_kernels._torch_compat import ExplainedKey, loads_by_assignment
+
+Entries = dict[str, Any]  # one module's part of a state_dict, without the prefix
+
+_TWO_CAUSES = (
+    "The missing keys include constants of an lswm_kernels layer, which are buffers. If the "
+    "checkpoint is partial, such as one shard or only the parameters, pass strict=False: the layer "
+    "keeps its own constants. Otherwise it is from an earlier release or from a layer with other "
+    "options, so build the layer with the settings that it was saved with. "
+)
+
+
+class WithConstants(nn.Module):
+    """A module whose constants are buffers, so that a checkpoint records them."""
+
+    EARLIER_SETTINGS: ClassVar[str]  # for the error of a strict load: what earlier releases used
+
+    def _constants(self) -> dict[str, Tensor | None]:
+        """The buffers' values, as the module was built. None stands for no buffer."""
+        return {}
+
+    def _migrate(self, entries: Entries, metadata: dict[str, Any]) -> None:
+        """Rewrites `entries` in today's format, as far as they and `metadata` leave no doubt."""
+
+    def _register_constants(self, like: Tensor) -> None:
+        for name, value in self._constants().items():
+            self.register_buffer(name, None if value is None else value.to(like))
+
+    def _built_constants(self) -> dict[str, Tensor]:
+        """`_constants`, for the buffers that exist. A pickled module may have fewer."""
+        return {
+            name: value
+            for name, value in self._constants().items()
+            if value is not None and getattr(self, name) is not None
+        }
+
+    @torch.no_grad()
+    def _reset_constants(self) -> None:
+        for name, value in self._built_constants().items():
+            getattr(self, name).copy_(value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Keeps the values through `to_empty`, since a loop over the parameters would miss them."""
+        built = self._built_constants()
+        before = {name: getattr(self, name) for name in built}
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if (new := getattr(self, name)) is not old:
+                new.copy_(built[name] if old.is_meta else old)
+        return self
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: Entries,
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        # `state_dict` is torch's copy, from which the children get their parts afterwards.
+        keys = [key for key in state_dict if key.startswith(prefix)]
+        entries = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
+        self._migrate(entries, metadata)
+        state_dict.update({prefix + name: value for name, value in entries.items()})
+        super()._load_from_state_dict(
+            state_dict, prefix, metadata, strict, missing, unexpected, errors
+        )
+        for name, value in self._built_constants().items():
+            if (key := prefix + name) in missing:
+                explanation = _TWO_CAUSES + self.EARLIER_SETTINGS
+                missing[missing.index(key)] = ExplainedKey(key, explanation, errors)
+            if entries and loads_by_assignment(metadata) and getattr(self, name).is_meta:
+                like = next(iter(entries.values()))  # the constant follows the parameters
+                setattr(self, name, value.to(like.device, like.dtype))
+
+
+def constant(value: float | tuple[float, ...]) -> Tensor:
+    """On the CPU whatever the default device is, since the meta device would lose the value."""
+    return torch.tensor(value, dtype=torch.float64, device="cpu")
