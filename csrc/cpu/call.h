@@ -11,22 +11,28 @@
 
 namespace lswm {
 
+// kKeep follows the calling thread, as torch's own operators do.
+enum class Denormals { kFlush, kKeep };
+
 class Call {
  public:
   using Clock = std::chrono::steady_clock;
 
-  explicit Call(const LswmHost& host) : host(host), python_thread_(host.release_gil()) {}
+  Call(const LswmHost& host, Denormals denormals)
+      : host(host),
+        mode_(denormals == Denormals::kFlush ? FloatMode::flushing() : callers_mode),
+        python_thread_(host.release_gil()) {}
 
   LswmStatus finish() {
     host.acquire_gil(python_thread_);
     return status_;
   }
 
-  // Runs body with denormals flushed. An exception must not reach torch or Python, which another
-  // compiler may have built, so it ends here and becomes the call's status.
+  // Runs body in the call's floating-point mode. An exception must not reach torch or Python, which
+  // another compiler may have built, so it ends here and becomes the call's status.
   template <class Body>
   void guard(Body body) {
-    const FloatMode flush(FloatMode::flushing());
+    const FloatMode mode(mode_);
     try {
       body();
     } catch (const std::bad_alloc&) {
@@ -63,6 +69,7 @@ class Call {
   // Taking the GIL from a busy Python thread costs 5 ms, so it is done rarely.
   static constexpr std::chrono::milliseconds kSignalInterval{200};
 
+  const uint32_t mode_;
   void* python_thread_;
   const std::thread::id calling_thread_ = std::this_thread::get_id();
   Clock::time_point last_check_ = Clock::now();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -32,6 +33,17 @@ class FloatMode {
   static void set(uint32_t) {}
 #endif
   const uint32_t before_;
+};
+
+// Flushes denormals until the end of the scope, if asked to.
+class Flushing {
+ public:
+  explicit Flushing(bool wanted) {
+    if (wanted) mode_.emplace(FloatMode::flushing());
+  }
+
+ private:
+  std::optional<FloatMode> mode_;
 };
 
 }  // namespace lswm

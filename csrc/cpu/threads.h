@@ -79,8 +79,8 @@ class Threads {
 
 // The body of every entry point: calls body(threads).
 template <class Body>
-LswmStatus run_kernel(const LswmHost& host, Body body) {
-  Call call(host);
+LswmStatus run_kernel(const LswmHost& host, Body body, Denormals denormals = Denormals::kFlush) {
+  Call call(host, denormals);
   call.guard([&] { body(Threads(call)); });
   return call.finish();
 }

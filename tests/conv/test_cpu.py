@@ -2,16 +2,18 @@
 
 import ctypes
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from lswm_kernels import fft_conv
+from lswm_kernels.accuracy import relative_error
 from lswm_kernels.conv.backends import cpu as backend
 from lswm_kernels.runtime import cpu
 from tests.c_structs import assert_cpu_structs
-from tests.conv.problems import LAYOUTS, Backend, assert_same_bits, random_problem
+from tests.conv.problems import LAYOUTS, TOLERANCE, Backend, assert_same_bits, random_problem
 
 CPU = Backend("cpu")
 BUILDS = ["baseline", "avx2", "avx512"]
@@ -52,9 +54,7 @@ def test_rows_longer_than_a_transform_or_a_cache(length, taps):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_every_16_bit_value_is_read_and_rounded_as_torch_does(build, dtype):
-    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    # The kernels flush fp32's denormals, which bf16's smallest values would become.
-    u = every[~every.float().abs().lt(2**-100) | (every == 0)].expand(1, 6, -1)
+    u = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).expand(1, 6, -1)
     gains = torch.tensor([[1], [1.5], [0.5], [1 + 2**-8], [1 + 2**-11], [0.001]])
     y = fft_conv(u, gains, backend="cpu")
     torch.testing.assert_close(y, (u * gains).to(dtype), rtol=0, atol=0, equal_nan=True)
@@ -83,6 +83,42 @@ def test_a_long_sum_of_equal_rows_is_accurate():
     for length in (8, 64):
         problem = random_problem(1, 2, length)
         problem.map(lambda x: x.expand(5000, -1, -1) if x.ndim == 3 else x).check(CPU)
+
+
+@pytest.mark.parametrize(("length", "taps"), [(4096, 4096), (256, 256), (300, 4)])
+@pytest.mark.parametrize(
+    "scales",
+    [
+        {"kernel": 1e-33},
+        {"kernel": 1e-38},
+        {"u": 1e-37},
+        {"dy": 1e-37},
+        {"post_gate": 1e-37},
+        {"u": 1e-18, "kernel": 1e-18},
+        {"u": 1e-20, "dy": 1e-19},
+        {"u": 1e-20, "pre_gate": 1e-20, "post_gate": 1e30},
+        {"u": 1e33},
+        {"u": 1e16, "dy": 1e16},
+        {"kernel": 1e36},
+    ],
+    ids=str,
+)
+def test_tiny_and_huge_values_are_as_accurate_as_on_torch(monkeypatch, length, taps, scales):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    problem = random_problem(2, 2, length, taps).without("skip")
+    scaled = {name: x * scales.get(name, 1) for name, x in problem.inputs.items()}
+    problem = replace(problem.but(**scaled), dy=problem.dy * scales.get("dy", 1))
+    exact, ours, torchs = problem.exact(), problem.solve(CPU), problem.solve(Backend("torch"))
+    for name in exact:
+        limit = max(TOLERANCE[torch.float32], 1.5 * relative_error(torchs[name], exact[name]))
+        assert relative_error(ours[name], exact[name]) <= limit, name
+
+
+def test_a_row_that_decays_through_the_denormals():
+    problem, decay = random_problem(2, 2, 4096), torch.exp(-0.1 * torch.arange(4096))
+    problem = problem.but(kernel=problem.inputs["kernel"] * decay)
+    replace(problem, dy=problem.dy * decay.flip(0)).check(CPU)
+    assert torch.tensor(1e-40) * 2 > 0  # the thread no longer flushes
 
 
 def test_ctrl_c_ends_a_call_that_would_take_hours():

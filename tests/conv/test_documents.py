@@ -1,11 +1,13 @@
 """Packed documents on every backend."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.conv.problems import ROWS, TAPS, assert_same_bits, random_problem
+from lswm_kernels.bench.measure import _peak_memory_and_time
+from tests.conv.problems import ROWS, TAPS, Backend, assert_same_bits, random_problem
 
 DOCUMENTS = [1, 64, 65, 2, 100, 24], [256], [128, 128]
 
@@ -32,6 +34,13 @@ def test_the_first_position_needs_no_reset(backend):
     assert_same_bits(problem.solve(backend), expected)
 
 
+@pytest.mark.parametrize("byte", [2, 128, 255])
+def test_any_byte_but_0_is_a_reset(backend, byte):
+    problem = random_problem(3, 3, 256, reverse=256).packed(*DOCUMENTS)
+    viewed = replace(problem, resets=(problem.resets.byte() * byte).view(torch.bool))
+    assert_same_bits(viewed.solve(backend), problem.solve(backend))
+
+
 @pytest.mark.parametrize("taps", [3, 256])
 @pytest.mark.parametrize("poison", [torch.nan, 1e30])
 def test_nothing_crosses_a_boundary(backend, poison, taps):
@@ -55,3 +64,21 @@ def test_taps_beyond_the_longest_document_get_no_gradient(fused):
     results = random_problem(1, 3, 164, reverse=164).packed([100, 64]).check(fused)
     assert results["kernel"][:, 99].all() and not results["kernel"][:, 100:].any()
     assert results["reverse_kernel"][:, 98].all() and not results["reverse_kernel"][:, 99:].any()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_thousands_of_short_documents_beside_a_long_one(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    problem = random_problem(1, 6, 3300, reverse=3300).shared(1)
+    problem.packed([3] * 500 + [300] + [3] * 500).check(Backend("cpu"))
+
+
+@pytest.mark.parametrize(("name", "copies"), [("cpu", 12), ("torch", 64)])
+@pytest.mark.parametrize("longest", [1, 2**16])
+def test_many_documents_and_a_full_kernel_need_memory_in_proportion(name, copies, longest):
+    problem = random_problem(1, 8, 2**17).without("pre_gate", "post_gate", "skip")
+    problem = replace(problem, resets=torch.arange(2**17)[None] >= longest)
+    peak, _ = _peak_memory_and_time(lambda: problem.solve(Backend(name)), torch.device("cpu"))
+    if peak is None:
+        pytest.skip("needs Linux")
+    assert peak < copies * problem.dy.nbytes

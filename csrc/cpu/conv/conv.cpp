@@ -24,7 +24,7 @@ void run(const Arguments& arguments, Threads threads) {
 }
 
 LswmStatus run(const Arguments& arguments, const LswmHost& host) {
-  return run_kernel(host, [&](Threads threads) {
+  const auto body = [&](Threads threads) {
     switch (arguments.call.element) {
       case kConvFloat32:
         return run<float>(arguments, threads);
@@ -35,7 +35,9 @@ LswmStatus run(const Arguments& arguments, const LswmHost& host) {
       case kConvFloat16:
         return run<F16>(arguments, threads);
     }
-  });
+  };
+  // A whole row may be tiny, so only spectral.h flushes denormals, where that is harmless.
+  return run_kernel(host, body, Denormals::kKeep);
 }
 
 }  // namespace

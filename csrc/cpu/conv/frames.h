@@ -100,6 +100,18 @@ void write(Gated<Element> to, const Frame<T>& frame, Range own) {
   });
 }
 
+// Whether a sample of the frame's values finds one this large. The first value usually is.
+template <class T>
+bool reaches(const Frame<T>& frame, T magnitude) {
+  constexpr int64_t kStep = 17;  // odd, so that it does not follow the data's own period
+  bool found = false;
+  frame.for_each_run(frame.positions, [&](const T* values, Range run) LSWM_INLINE {
+    for (int64_t i = 0; i < run.size() && !found; i += kStep)
+      found = std::abs(values[i]) >= magnitude;
+  });
+  return found;
+}
+
 // Σ a[i]·b[i], left in the lanes of a vector.
 template <class T>
 LSWM_INLINE inline Vector<T> lane_sums(const T* a, const T* b, int64_t count) {

@@ -21,6 +21,39 @@ struct Arguments {
   ConvOperands gradients;
 };
 
+// Sums rows of the taps' gradient in double. It has no memory until it takes a row.
+template <class T>
+class TapTotals {
+ public:
+  explicit TapTotals(Reach reach) : reach_(reach) {}
+
+  // Leaves zeros in the row.
+  void take(Filter<T> row) {
+    totals_.resize(reach_.taps());
+    for_each_tap(row, [](T& tap, double& total) { total += std::exchange(tap, 0); });
+  }
+
+  // Starts again from zero.
+  void add_to(Filter<T> row) {
+    if (totals_.empty()) return;
+    for_each_tap(row, [](T& tap, double& total) { tap += total; });
+    totals_.clear();
+  }
+
+ private:
+  template <class Body>
+  void for_each_tap(Filter<T> row, Body body) {
+    double *const causal = totals_.data(), *const reverse = causal + reach_.behind + 1;
+    for (int64_t j = 0; row.kernel && j <= reach_.behind; ++j) body(row.kernel[j], causal[j]);
+    for (int64_t j = 0; row.reverse_kernel && j < reach_.ahead; ++j) {
+      body(row.reverse_kernel[j], reverse[j]);
+    }
+  }
+
+  const Reach reach_;
+  std::vector<double> totals_;
+};
+
 template <class Element>
 class Job {
   using T = Arithmetic<Element>;
@@ -36,7 +69,8 @@ class Job {
         plan_(plan),
         sharers_(call_.channels / call_.filters),
         parts_(count_parts()),
-        partial_taps_(needs_df() && parts_ > 1 ? call_.filters * parts_ * taps() : 0),
+        used_(plan.used_reach()),
+        partial_taps_(needs_df() && parts_ > 1 ? call_.filters * parts_ * used_.taps() : 0),
         partial_skips_(out_.skip.data ? parts_ * call_.channels : 0) {}
 
   void run(Threads threads) {
@@ -49,8 +83,8 @@ class Job {
 
  private:
   // Rounding errors pile up in a long running sum, so the taps' gradient is summed in three tiers:
-  // items in a form, then those sums in the task's row, then the tasks' rows in double.
-  static constexpr int64_t kItemsInASum = 32, kItemsInAPart = 32 * kItemsInASum;
+  // items in a form, then those sums in the task's row, then that row in double.
+  static constexpr int64_t kItemsInASum = 32, kItemsInARow = 32 * kItemsInASum;
 
   // Shorter windows are fetched several items ahead, or they would not arrive in time.
   static constexpr int64_t kShortWindow = 128;
@@ -63,15 +97,12 @@ class Job {
   bool needs_output() const { return out_.post_gate.data; }
   bool needs_dz() const { return out_.u.data || out_.pre_gate.data; }
   bool needs_df() const { return out_.kernel.data || out_.reverse_kernel.data; }
-  int64_t taps() const { return in_.kernel.length + in_.reverse_kernel.length; }
 
-  // Enough to divide a few filters evenly among the threads, and to keep each part's sum short.
+  // Enough to divide a few filters evenly among the threads.
   int64_t count_parts() const {
     const int64_t items = plan_.windows * sharers_, threads = call_.threads;
-    const int64_t even =
-        call_.filters < 8 * threads ? threads / std::gcd(threads, call_.filters) : 1;
-    const int64_t accurate = needs_df() ? ceil_div(items, kItemsInAPart) : 1;
-    return std::min(items, ceil_div(accurate, even) * even);
+    if (call_.filters >= 8 * threads) return 1;
+    return std::min(items, threads / std::gcd(threads, call_.filters));
   }
 
   void run(Range tasks, Threads threads) {
@@ -79,9 +110,7 @@ class Job {
     Spectral<T> spectral(plan_, direction_);
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
       const int64_t filter = task / parts_, part = task % parts_;
-      const Filter<T> df = task_gradients(filter, part);
-      if (df.kernel) std::fill_n(df.kernel, in_.kernel.length, 0);
-      if (df.reverse_kernel) std::fill_n(df.reverse_kernel, in_.reverse_kernel.length, 0);
+      if (part == 0) clear_tap_gradients(filter);
       int64_t turn = part;  // the buckets take turns at giving a part their odd items
       for (const Bucket& bucket : plan_.buckets) {
         const int64_t count = bucket.windows.size() * sharers_;
@@ -110,6 +139,9 @@ class Job {
     const auto advance = [&](Item& each) {
       if (++each.window == first + count) each = {each.channel + 1, first};
     };
+    const Filter<T> df = task_gradients(filter, part);
+    const Reach used = bucket.reach.within(bucket.longest_document);
+    TapTotals<T> totals(used);
     Item fetched = item;
     for (int ahead = first->own.size() < kShortWindow ? 4 : 1; ahead > 0; --ahead) advance(fetched);
     for (int64_t done = 1; done <= items.size(); ++done, advance(item), advance(fetched)) {
@@ -120,11 +152,12 @@ class Job {
         differentiate(form, item, part, upcoming);
       }
       if (needs_df() && (done % kItemsInASum == 0 || done == items.size())) {
-        form.add_tap_gradients(task_gradients(filter, part),
-                               bucket.reach.within(bucket.longest_document));
+        form.add_tap_gradients(df, used);
+        if (done % kItemsInARow == 0) totals.take(df);
       }
       threads.report_work(32 * item.window->own.size());
     }
+    totals.add_to(df);
   }
 
   // Writes f ∗ z to `to`.
@@ -202,22 +235,21 @@ class Job {
 
   Filter<T> task_gradients(int64_t filter, int64_t part) {
     if (partial_taps_.empty()) return filter_row<T>(out_, filter);
-    T* const row = &partial_taps_[(filter * parts_ + part) * taps()];
-    return {row, row + in_.kernel.length};
+    T* const row = &partial_taps_[(filter * parts_ + part) * used_.taps()];
+    return {row, row + used_.behind + 1};
+  }
+
+  void clear_tap_gradients(int64_t filter) const {
+    const Filter<T> df = filter_row<T>(out_, filter);
+    if (df.kernel) std::fill_n(df.kernel, in_.kernel.length, 0);
+    if (df.reverse_kernel) std::fill_n(df.reverse_kernel, in_.reverse_kernel.length, 0);
   }
 
   void sum_taps(Range filters) {
-    std::vector<double> sums(taps());
+    TapTotals<T> totals(used_);
     for (int64_t filter = filters.begin; filter < filters.end; ++filter) {
-      std::fill(sums.begin(), sums.end(), 0);
-      for (int64_t part = 0; part < parts_; ++part) {
-        const T* const row = task_gradients(filter, part).kernel;
-        for (size_t j = 0; j < sums.size(); ++j) sums[j] += row[j];
-      }
-      const Filter<T> to = filter_row<T>(out_, filter);
-      const auto middle = sums.begin() + in_.kernel.length;
-      if (to.kernel) std::copy(sums.begin(), middle, to.kernel);
-      if (to.reverse_kernel) std::copy(middle, sums.end(), to.reverse_kernel);
+      for (int64_t part = 0; part < parts_; ++part) totals.take(task_gradients(filter, part));
+      totals.add_to(filter_row<T>(out_, filter));
     }
   }
 
@@ -241,7 +273,8 @@ class Job {
   const Plan& plan_;
   const int64_t sharers_;  // channels that use each filter
   const int64_t parts_;
-  std::vector<T> partial_taps_;        // [filters, parts, taps], unless there is one part
+  const Reach used_;
+  std::vector<T> partial_taps_;        // [filters, parts, used taps], unless there is one part
   std::vector<double> partial_skips_;  // [parts, channels]
 };
 

@@ -18,6 +18,7 @@ namespace lswm::conv {
 struct Reach {
   int64_t behind, ahead;
 
+  int64_t taps() const { return behind + 1 + ahead; }
   int64_t longer() const { return std::max(behind, ahead); }
   Reach within(int64_t length) const {
     return {std::min(behind, length - 1), std::min(ahead, length - 1)};
@@ -55,12 +56,17 @@ class Plan {
     for (int64_t sample = 0; sample < call.batch; ++sample) {
       const uint8_t* const resets = call.resets ? call.resets + sample * call.length : nullptr;
       for (int64_t begin = 0, end; begin < call.length; begin = end) {
-        const void* next =
-            resets ? std::memchr(resets + begin + 1, 1, call.length - begin - 1) : nullptr;
-        end = next ? static_cast<const uint8_t*>(next) - resets : call.length;
+        end = resets ? next_reset(resets, {begin + 1, call.length}) : call.length;
         add(sample, {begin, end});
       }
     }
+  }
+
+  // Of the taps that any document meets.
+  Reach used_reach() const {
+    int64_t longest = 0;
+    for (const Bucket& bucket : buckets) longest = std::max(longest, bucket.longest_document);
+    return reach_.within(longest);
   }
 
   std::vector<Bucket> buckets;
@@ -71,6 +77,17 @@ class Plan {
     int64_t size, hop;
     bool slides;
   };
+
+  // As in torch, any byte but 0 is true.
+  static int64_t next_reset(const uint8_t* resets, Range positions) {
+    int64_t at = positions.begin;
+    for (uint64_t eight; at + 8 <= positions.end; at += 8) {
+      std::memcpy(&eight, resets + at, 8);
+      if (eight) break;
+    }
+    while (at < positions.end && !resets[at]) ++at;
+    return at;
+  }
 
   void add(int64_t sample, Range document) {
     if (document.size() != last_length_) last_choice_ = choose(last_length_ = document.size());
@@ -125,7 +142,7 @@ class Plan {
     return 2 * power;
   }
 
-  bool has_few_taps() const { return reach_.behind + 1 + reach_.ahead <= kDirectTaps; }
+  bool has_few_taps() const { return reach_.taps() <= kDirectTaps; }
 
   Bucket& bucket_for(int64_t size) {
     for (Bucket& bucket : buckets) {

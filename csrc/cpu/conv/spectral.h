@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "../float_mode.h"
 #include "fft.h"
 #include "forms.h"
 
@@ -40,6 +41,8 @@ class Spectral {
     for (int64_t j = 0; j < reach_.ahead; ++j) {
       row.second_half[size_ - 1 - j] = -filter.reverse_kernel[j];
     }
+    filter_may_flush_ = may_flush(row);
+    const Flushing flushing(filter_may_flush_);
     const Signal<T> f = signal(row, true, false);
     const Vector<T> scale = broadcast(T{1} / size_);
     fft_->for_each_leaf({f}, [&](int64_t leaf) {
@@ -61,6 +64,8 @@ class Spectral {
   void apply(const Step<T>& step, Upcoming& upcoming) {
     const Signal<T> z = signal(step.z, step.output || step.df, step.output);
     const Signal<T> g = signal(step.g, step.dz || step.df, step.dz);
+    const Flushing flushing((filter_may_flush_ || !(z.inverse || g.inverse)) &&
+                            (!z.forward || may_flush(step.z)) && (!g.forward || may_flush(step.g)));
     const Vector<T> skip = broadcast(step.skip / size_);  // its spectrum is constant
     const bool has_sum = has_sum_;
     upcoming.divide_into((z.forward + g.forward + z.inverse + g.inverse) * size_ / kLeafSize<T>);
@@ -103,20 +108,21 @@ class Spectral {
   void add_tap_gradients(Filter<T> to, Reach used) {
     const Frame<T> row = filter_frame();
     const Signal<T> df = signal(row, false, true);
+    const Vector<T> scale = broadcast(T{1} / size_);  // before the inverse, which could overflow
     fft_->for_each_leaf({df}, [&](int64_t leaf) {
       Leaf<T> x;
-      copy(x, sum()[leaf]);
+      LSWM_UNROLL
+      for (int j = 0; j < kLeafVectors; ++j) x.at[j] = sum()[leaf].at[j] * scale;
       fft_->start_inverse(x, df, leaf);
     });
     has_sum_ = false;
-    const T scale = T{1} / size_;
     if (to.kernel) {
       in_vectors<T>(used.behind + 1, [&](int64_t j, int64_t lanes) LSWM_INLINE {
-        store(to.kernel + j, load(to.kernel + j, lanes) + scale * load(row.first_half + j), lanes);
+        store(to.kernel + j, load(to.kernel + j, lanes) + load(row.first_half + j), lanes);
       });
     }
     for (int64_t j = 0; to.reverse_kernel && j < used.ahead; ++j) {
-      to.reverse_kernel[j] -= scale * row.second_half[size_ - 1 - j];
+      to.reverse_kernel[j] -= row.second_half[size_ - 1 - j];
     }
   }
 
@@ -126,6 +132,16 @@ class Spectral {
 
   // Halves that lay a power of two apart would compete for the same sets of the cache.
   static constexpr int64_t kGap = 5 * kCacheLine / sizeof(T);
+
+  // Each level of a transform doubles the denormals that a decaying row leaves, and x86 computes
+  // those slowly. Flushing them is harmless when both factors of a product have values this large.
+  static constexpr T kFarAboveDenormals = 0x1p-32;
+  // A smaller transform has too few levels to repay the change of mode.
+  static constexpr int64_t kSmallestFlushed = 1024;
+
+  bool may_flush(const Frame<T>& frame) const {
+    return size_ >= kSmallestFlushed && reaches(frame, kFarAboveDenormals);
+  }
 
   T* part(Part index) const { return scratch_->data() + index * (2 * size_ + 4 * kGap); }
   Leaf<T>* spectrum() const { return reinterpret_cast<Leaf<T>*>(part(kSpectrum)); }
@@ -164,7 +180,7 @@ class Spectral {
   const Fft<T>* fft_ = nullptr;
   int64_t size_ = 0;
   Reach reach_{};
-  bool has_sum_ = false;
+  bool has_sum_ = false, filter_may_flush_ = false;
   Leaf<T> z_leaf_{};  // waits here while the same leaf of g is transformed
 };
 

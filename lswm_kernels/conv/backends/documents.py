@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lswm_kernels.conv.backends.contract import Call, Gradients
 
-SMALLEST_BUCKET = 64
+SMALLEST_BUCKET = 64  # by default: the CUDA kernels have no smaller transform
 
 
 class Bucket(NamedTuple):
@@ -23,7 +23,7 @@ class Bucket(NamedTuple):
     documents: Tensor  # [count, 3], on the CPU: each one's sample, first position and end
 
 
-def buckets(call: Call) -> Iterator[tuple[Bucket, Call]]:
+def buckets(call: Call, smallest: int = SMALLEST_BUCKET) -> Iterator[tuple[Bucket, Call]]:
     """Each bucket, with the call cut down to the taps that fit its size."""
     assert call.resets is not None
     length = call.u.shape[2]
@@ -31,7 +31,7 @@ def buckets(call: Call) -> Iterator[tuple[Bucket, Call]]:
     starts[:, 0] = True
     samples, begins = starts.nonzero().unbind(1)
     ends = (begins.roll(-1) - 1) % length + 1  # the next row's first document begins at 0
-    _, log_sizes = torch.frexp((ends - begins - 1).clamp(min=SMALLEST_BUCKET - 1).double())
+    _, log_sizes = torch.frexp((ends - begins - 1).clamp(min=smallest - 1).double())
     documents = torch.stack([samples, begins, ends], 1)
     for log_size in log_sizes.unique().tolist():
         size, reverse = 1 << log_size, call.reverse_kernel
@@ -44,7 +44,7 @@ def buckets(call: Call) -> Iterator[tuple[Bucket, Call]]:
 
 
 def buckets_with_gradients(
-    call: Call, gradients: Gradients
+    call: Call, gradients: Gradients, smallest: int = SMALLEST_BUCKET
 ) -> Iterator[tuple[Bucket, Call, Gradients]]:
     """The same, with scratch for each bucket's share of the taps' gradients, which it then sums."""
     totals = {
@@ -52,7 +52,7 @@ def buckets_with_gradients(
         for name in ("kernel", "skip", "reverse_kernel")
         if (total := getattr(gradients, name)) is not None
     }
-    for bucket, cut in buckets(call):
+    for bucket, cut in buckets(call, smallest):
         shares = {name: total.new_empty(getattr(cut, name).shape) for name, total in totals.items()}
         yield bucket, cut, gradients._replace(**shares)
         # Beyond the longest document a share is only rounding error, where the truth is 0.

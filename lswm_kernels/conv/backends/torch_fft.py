@@ -16,6 +16,7 @@ from lswm_kernels.conv.backends import documents
 from lswm_kernels.conv.backends.contract import Call, Gradients
 
 GROUP_POINTS = 2**25  # rows go through in groups of this size, which bounds the scratch memory
+SMALLEST_BUCKET = 2  # documents are padded in memory, to the size of their bucket
 
 Group = tuple[slice, slice]  # samples, channels
 
@@ -159,7 +160,7 @@ def fast_size(least: int) -> int:
 
 
 def _forward_by_document(call: Call, y: Tensor) -> None:
-    for bucket, cut in documents.buckets(call):
+    for bucket, cut in documents.buckets(call, SMALLEST_BUCKET):
         unpacked = documents.Unpacked(bucket, call.u)
         result = unpacked.zeros()
         forward(unpacked.of_call(cut), result)
@@ -167,7 +168,7 @@ def _forward_by_document(call: Call, y: Tensor) -> None:
 
 
 def _backward_by_document(call: Call, dy: Tensor, gradients: Gradients) -> None:
-    for bucket, cut, shares in documents.buckets_with_gradients(call, gradients):
+    for bucket, cut, shares in documents.buckets_with_gradients(call, gradients, SMALLEST_BUCKET):
         unpacked = documents.Unpacked(bucket, call.u)
         results = {name: unpacked.zeros() for name in documents.named_rows(gradients)}
         backward(unpacked.of_call(cut), unpacked.gather(dy), shares._replace(**results))
