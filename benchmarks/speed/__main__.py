@@ -1,7 +1,9 @@
-"""Checks and times the kernels beside their rivals, and stores the results."""
+"""Checks and times the kernels beside their rivals, and stores the results.
+
+The status is 1 if any method of ours is wrong or fails, or if any case is left out.
+"""
 
 import argparse
-import importlib
 import math
 import time
 from pathlib import Path
@@ -10,11 +12,9 @@ from typing import Any
 import torch
 
 from benchmarks import records
-from benchmarks.speed import SUITES, report
+from benchmarks.speed import SECONDS_PER_METHOD, SUITES, Planned, planned, report
 from lswm_kernels.bench.measure import fair_conditions, measure, our_failure
 from lswm_kernels.bench.tables import timings
-
-_SECONDS_PER_METHOD = {"cpu": 0.5, "cuda": 0.3}
 
 
 def main() -> int:
@@ -33,38 +33,47 @@ def main() -> int:
     if arguments.smoke and arguments.output == records.RESULTS:
         parser.error("--smoke would overwrite the stored results; give --output")
 
-    suites = () if arguments.redraw else arguments.suites or SUITES
+    chosen: dict[str, list[Planned]] = {}
+    for suite in () if arguments.redraw else arguments.suites or SUITES:
+        cases = planned(suite, arguments.device, arguments.smoke)
+        chosen[suite] = [case for case in cases if arguments.only in case.name]
+    if chosen and not any(chosen.values()):
+        parser.error(f"no case has {arguments.only!r} in its name")
+
     try:
         with fair_conditions():
-            failures = [run_suite(suite, arguments) for suite in suites]
+            failures = [line for item in chosen.items() for line in run_suite(*item, arguments)]
     finally:  # an interrupted run still reports what it has
         if not arguments.only:
             report.write(arguments.output, arguments.device.type)
-    return int(any(failures))
+    for failure in failures:
+        print(f"FAILED: {failure}")
+    return int(bool(failures))
 
 
-def run_suite(suite: str, arguments: argparse.Namespace) -> bool:
-    """Returns whether the first method of any case, which is ours, failed."""
+def run_suite(suite: str, cases: list[Planned], arguments: argparse.Namespace) -> list[str]:
+    """Returns a line for each case that failed or was left out."""
     device, deadline = arguments.device, time.monotonic() + arguments.budget
-    torch.manual_seed(0)
-    record = {"suite": suite, "environment": records.environment(device), "cases": []}
+    record = {"suite": suite, "environment": records.environment(device)}
     path = arguments.output / f"speed-{suite}-{device.type}.json"
-    seconds = 0 if arguments.smoke else _SECONDS_PER_METHOD[device.type]
-    cases = importlib.import_module(f"benchmarks.speed.{suite}").cases(device, arguments.smoke)
+    seconds = 0 if arguments.smoke else SECONDS_PER_METHOD[device.type]
+    finished: list[dict[str, Any]] = []
 
-    def store(measured: dict[str, Any]) -> None:
+    def store(*under_way: dict[str, Any]) -> None:
+        unfinished = [case.name for case in cases[len(finished) :]]
         if not arguments.only:
-            records.save(path, record | {"cases": [*record["cases"], measured]})
+            records.save(
+                path, record | {"cases": [*finished, *under_way], "unfinished": unfinished}
+            )
 
     for case in cases:
-        if arguments.only not in case.name:
-            continue
-        record["cases"].append(measure(case, device, seconds, store))
-        print(timings(record["cases"][-1:]), flush=True)
+        finished.append(measure(case.case(), device, seconds, store))
+        store()
+        print(timings(finished[-1:]), flush=True)
         if time.monotonic() > deadline:
-            print(f"{suite}: out of time; any later cases were left out")
             break
-    return any(map(our_failure, record["cases"]))
+    failures = [f"{case['name']}: {why}" for case in finished if (why := our_failure(case))]
+    return failures + [f"{case.name}: left out for lack of time" for case in cases[len(finished) :]]
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.speed import Planned
 from lswm_kernels.bench import conv as run
 from lswm_kernels.bench.conv import Shape
 from lswm_kernels.bench.measure import Case, Headline
@@ -28,9 +29,10 @@ _ON_CPU = [
     Shape(1, 256, 4096, FP32, sharers=16),
     Shape(1, 128, 2**14, FP32, documents=_DOCUMENTS),
 ]
+_THREE_PASS = Shape(8, 768, 2**17, BF16)
 _ON_GPU = [
     *(Shape(64, 768, length, BF16) for length in (2048, 512, 1024, 4096, 8192, 16384)),
-    Shape(8, 768, 2**17, BF16),
+    _THREE_PASS,
     Shape(1, 768, 2**20, BF16),
     Shape(64, 768, 2048, BF16, gated=False),
     Shape(64, 768, 2048, FP32),
@@ -43,25 +45,33 @@ _ON_GPU = [
 _RIVALS = "rfft", "rfft, compiled", "FlashFFTConv", "cuDNN"
 
 
-def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
+def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
     on_gpu = device.type == "cuda"
     for index, shape in enumerate(_SMOKE if smoke else _ON_GPU if on_gpu else _ON_CPU):
-        inputs = run.Inputs.random(shape, device)
         for backward in (False, True) if on_gpu or index == 0 else (True,):
             # Two compilations serve all the lengths, and any other change would cost one more.
             compiled = not smoke and (index < 8 if on_gpu else index == 0 and backward)
-            yield _case(inputs, backward, compiled, headline=index == 0 and backward)
+            is_headline = backward and (index == 0 or shape == _THREE_PASS)
+            direction = "forward + backward" if backward else "forward"
+            curve = f"B = 64, H = 768, {direction}, against L", shape.length
+            sizes = f"B = {shape.batch}, H = {shape.channels}, L = {shape.length}"
+            yield Planned(
+                run.case_name(shape, backward),
+                partial(_case, shape, device, backward, compiled, with_torch=is_headline),
+                curve if shape == Shape(64, 768, shape.length, BF16) else None,
+                Headline(f"fft_conv training, {sizes}", "fft_conv", _RIVALS)
+                if is_headline
+                else None,
+            )
 
 
-def _case(inputs: run.Inputs, backward: bool, compiled: bool, headline: bool) -> Case:
-    case, shape = run.beside_rivals(inputs, backward, compiled), inputs.shape
-    if headline:
-        label = f"fft_conv training, B = {shape.batch}, H = {shape.channels}, L = {shape.length}"
-        ours, *rivals = case.methods.items()
-        on_torch = 'fft_conv, backend="torch"', partial(run.ours, inputs, backward, "torch")
-        methods = dict([ours, on_torch, *rivals])
-        case = replace(case, methods=methods, headline=Headline(label, "fft_conv", _RIVALS))
-    direction = "forward + backward" if backward else "forward"
-    on_curve = shape == Shape(64, 768, shape.length, BF16)
-    curve = (f"B = 64, H = 768, {direction}, against L", shape.length) if on_curve else None
-    return replace(case, curve=curve)
+def _case(
+    shape: Shape, device: torch.device, backward: bool, compiled: bool, with_torch: bool
+) -> Case:
+    inputs = run.Inputs.random(shape, device)
+    case = run.beside_rivals(inputs, backward, compiled)
+    if not with_torch:
+        return case
+    ours, *rivals = case.methods.items()
+    on_torch = 'fft_conv, backend="torch"', partial(run.ours, inputs, backward, "torch")
+    return replace(case, methods=dict([ours, on_torch, *rivals]), ours=2)

@@ -8,34 +8,41 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, glu
 
+from benchmarks.speed import Planned
 from lswm_kernels import LongConv, fft_conv
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.bench.measure import Case, Headline, Method
 
 _ERROR_LIMIT = 1e-5
+_RIVALS = "dot product a step", "recomputing the prefix"
 # rows, width, lengths
 _ON_CPU = [(1, 256, (1024, 8192)), (8, 256, (8192,))]
 _ON_GPU = [(1, 768, (1024, 10_240)), (64, 768, (1024, 10_240))]
 
 
-def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
+def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
     shapes = [(2, 8, (40, 80))] if smoke else _ON_GPU if device.type == "cuda" else _ON_CPU
     for rows, width, lengths in shapes:
         for length in lengths:
-            layer = LongConv(width, length, device=device).requires_grad_(False)
-            x = torch.randn(length, rows, width, device=device)  # time first, as steps arrive
-            # The first row is enough to show that a method is right.
-            exact = copy.deepcopy(layer).double()(x[None, :, 0].double())[0]
-            methods = {
-                "step": partial(_steps, layer, x, exact),
-                "dot product a step": partial(_sampled, _dot_product, 64, layer, x, exact),
-                "recomputing the prefix": partial(_sampled, _prefix, 4, layer, x, exact),
-            }
             title = f"width {width}, B = {rows}"
             name, curve = f"{title}, L = {length}", (f"{title}, against L", length)
-            headline = Headline(f"LongConv generation, {name}", "step", tuple(methods)[1:])
+            headline = Headline(f"LongConv generation, {name}", "step", _RIVALS)
             is_headline = (rows, length) == (shapes[-1][0], lengths[-1])
-            yield Case(name, methods, length, curve, headline if is_headline else None)
+            prepare = partial(_case, name, rows, width, length, device)
+            yield Planned(name, prepare, curve, headline if is_headline else None)
+
+
+def _case(name: str, rows: int, width: int, length: int, device: torch.device) -> Case:
+    layer = LongConv(width, length, device=device).requires_grad_(False)
+    x = torch.randn(length, rows, width, device=device)  # time first, as steps arrive
+    # The first row is enough to show that a method is right.
+    exact = copy.deepcopy(layer).double()(x[None, :, 0].double())[0]
+    methods = {
+        "step": partial(_steps, layer, x, exact),
+        _RIVALS[0]: partial(_sampled, _dot_product, 64, layer, x, exact),
+        _RIVALS[1]: partial(_sampled, _prefix, 4, layer, x, exact),
+    }
+    return Case(name, methods, length)
 
 
 def _steps(layer: LongConv, x: Tensor, exact: Tensor) -> Method:

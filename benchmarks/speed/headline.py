@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from matplotlib.figure import Figure
-
 from benchmarks import records
 from lswm_kernels.bench.measure import Headline
 from lswm_kernels.bench.tables import duration
@@ -37,21 +35,3 @@ def _bar(case: dict[str, Any]) -> Bar | None:
 def table(bars: list[Bar]) -> str:
     rows = [[bar.label, bar.time, bar.rival, f"{bar.speed_up:.2f}×"] for bar in bars]
     return records.table(["Case", "Our time", "Fastest rival", "Speed-up"], rows)
-
-
-def figure(bars: list[Bar], environment: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(8, 1 + 0.32 * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    speed_ups = [bar.speed_up for bar in bars]
-    colors = ["C0" if speed_up >= 1 else "0.65" for speed_up in speed_ups]
-    axes.barh([bar.label for bar in bars], speed_ups, 0.65, color=colors)
-    for y, bar in enumerate(bars):
-        text = f"  {bar.speed_up:.1f}× {bar.rival}"
-        axes.text(max(bar.speed_up, 1), y, text, verticalalignment="center")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0, 1.4 * max(1.2, *speed_ups)), ylim=(len(bars) - 0.5, -0.5))
-    axes.set_xlabel("speed over that of the fastest rival; higher is better")
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params("y", length=0)
-    figure.suptitle(f"{environment['hardware']}, torch {environment['torch'].partition('+')[0]}")
-    return figure

@@ -1,7 +1,7 @@
 """One long row, forward + backward: `parallel` and `recompute` beside our own sequential kernel."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.experiments.training import Recipe, train
+from benchmarks.speed import Planned
 from lswm_kernels import LSWM, parallel_reports
 from lswm_kernels.bench import recurrence as run
 from lswm_kernels.bench.measure import Case, Headline, Method
@@ -26,36 +27,45 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 _LENGTHS = {"smoke": [2**9], "cpu": [2**12, 2**14, 2**16], "cuda": [2**n for n in range(10, 21, 2)]}
 
 
-def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
+def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
     on_gpu, width = device.type == "cuda", 16 if smoke else 128
     dtype = torch.bfloat16 if on_gpu else torch.float32
     lengths = _LENGTHS["smoke" if smoke else device.type]
-    text = Text(None, _CONTEXT)
-    model = _trained(text, width, 2 if smoke else 300, device)
+    longest = lengths[-1]
 
-    def reading(steps: int, layer: LSWM, dtype: torch.dtype = dtype) -> run.Inputs:
+    @cache
+    def text_and_model() -> tuple[Text, ByteModel]:
+        text = Text(None, _CONTEXT)
+        return text, _trained(text, width, 2 if smoke else 300, device)
+
+    def reading(steps: int, init: str | None = None, dtype: torch.dtype = dtype) -> run.Inputs:
+        """With the text model's weights, or else with those of an `init`."""
+        text, model = text_and_model()
+        layer = LSWM(width, init=init) if init else copy.deepcopy(model.body.lswm)
         tokens = text.training[torch.arange(steps) % len(text.training)].long().to(device)
         x = model.embedding(tokens[None]).detach().to(dtype)
-        return run.Inputs.of(x, copy.deepcopy(layer).to(device, dtype))
+        return run.Inputs.of(x, layer.to(device, dtype))
 
-    longest, trained = lengths[-1], model.body.lswm
     label = f"lswm training in parallel, B = 1, T = {longest:,}"
     for steps in reversed(lengths):
-        yield replace(
-            _case(f"text model, T = {steps:,}", reading(steps, trained), list(_OPTIONS)),
+        yield Planned(
+            f"text model, T = {steps:,}",
+            lambda steps=steps: _checked(reading(steps), list(_OPTIONS)),
             curve=("text model, B = 1, against T", steps),
             headline=Headline(label, "parallel", ("sequential",)) if steps == longest else None,
         )
-
-    remembering = reading(longest, LSWM(width, init="long_memory"))
-    yield _case(f"long-memory init, T = {longest:,}", remembering, ["sequential", "parallel"])
-    chaotic = reading(longest, LSWM(width, init="published"))
-    yield _unchecked(
-        f"chaotic weights, T = {longest:,}", replace(chaotic, weight=4 * chaotic.weight)
+    yield Planned(
+        f"long-memory init, T = {longest:,}",
+        lambda: _checked(reading(longest, "long_memory"), ["sequential", "parallel"]),
+    )
+    yield Planned(
+        f"chaotic weights, T = {longest:,}", lambda: _chaotic(reading(longest, "published"))
     )
     if on_gpu and not smoke:
-        inputs = reading(2**22, trained, torch.float32)
-        yield _case("text model, T = 4,194,304, float32", inputs, ["parallel + recompute"])
+        yield Planned(
+            "text model, T = 4,194,304, float32",
+            lambda: _checked(reading(2**22, dtype=torch.float32), ["parallel + recompute"]),
+        )
 
 
 def _trained(text: Text, width: int, steps: int, device: torch.device) -> ByteModel:
@@ -65,7 +75,7 @@ def _trained(text: Text, width: int, steps: int, device: torch.device) -> ByteMo
     return model
 
 
-def _case(name: str, inputs: run.Inputs, methods: list[str]) -> Case:
+def _checked(inputs: run.Inputs, labels: list[str]) -> Case:
     @cache
     def sequential() -> list[torch.Tensor]:
         return inputs.results(run.with_options(recompute=True))
@@ -79,18 +89,23 @@ def _case(name: str, inputs: run.Inputs, methods: list[str]) -> Case:
         error = max(method.error, run.worst(results, sequential()))
         return replace(method, error=error, note=note)
 
-    return Case(name, {label: partial(checked, label) for label in methods}, inputs.x.shape[1])
+    return _case(inputs, checked, labels)
 
 
-def _unchecked(name: str, inputs: run.Inputs) -> Case:
+def _chaotic(inputs: run.Inputs) -> Case:
     """No two ways of rounding agree for long on such weights, so there is nothing to check."""
+    inputs = replace(inputs, weight=4 * inputs.weight)
 
     def method(label: str) -> Method:
         function = run.with_options(**_OPTIONS[label])
         return Method(lambda: inputs.results(function), note=_with_note(inputs, _OPTIONS[label])[1])
 
-    methods = {label: partial(method, label) for label in ("sequential", "parallel")}
-    return Case(name, methods, inputs.shape.steps)
+    return _case(inputs, method, ["sequential", "parallel"])
+
+
+def _case(inputs: run.Inputs, method: Callable[[str], Method], labels: list[str]) -> Case:
+    methods = {label: partial(method, label) for label in labels}
+    return Case(str(inputs.shape), methods, inputs.shape.steps, ours=len(methods))
 
 
 def _with_note(inputs: run.Inputs, options: dict[str, Any]) -> tuple[list[torch.Tensor], str]:

@@ -1,5 +1,6 @@
 """The recurrence at the headline shapes and over widths, and a single step."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from benchmarks.speed import Planned
 from lswm_kernels import LSWM, lswm
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.bench import recurrence as run
@@ -36,42 +38,50 @@ _SWEEPS = {
     "cpu": (32, 64, (1, 16, 64, 256, 1024)),
     "cuda": (16, 128, (1, 16, 64, 256, 1024, 4096)),
 }
+_SINGLE_STEP = "one inference step, width 128, B = 1"
 
 
-def cases(device: torch.device, smoke: bool) -> Iterator[Case]:
+def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
     kind = "smoke" if smoke else device.type
     for index, shape in enumerate(_SHAPES[kind]):
         for backward in (True,) if kind == "cuda" and index > 0 else (True, False):
-            yield _headline_case(run.Inputs.random(shape, device, backward))
-    yield _single_step(device)
+            prepare = partial(_beside_rivals, shape, device, backward)
+            yield Planned(run.case_name(shape, backward), prepare, None, _headline(shape, backward))
+    yield Planned(_SINGLE_STEP, partial(_single_step, device))
     rows, steps, widths = _SWEEPS[kind]
     for width in widths:
         shape = Shape(_SHAPES[kind][0].dtype, rows, steps, 1, width)
-        yield _on_the_curve(run.Inputs.random(shape, device))
+        curve = f"B = {rows}, T = {steps}, against width", width
+        yield Planned(str(shape), partial(_on_the_curve, shape, device), curve)
     if kind == "cuda":  # last, so that a slow build costs no other case its time
         for shape in _SHAPES[kind][:2]:
-            yield _beside_built_rivals(run.Inputs.random(shape, device))
+            prepare = partial(_beside_built_rivals, shape, device)
+            yield Planned(f"{shape}, beside built rivals", prepare)
 
 
-def _headline_case(inputs: run.Inputs) -> Case:
-    dtype, rows, _, heads, width = inputs.shape
+def _headline(shape: Shape, backward: bool) -> Headline:
+    dtype, rows, _, heads, width = shape
     sizes = f"width {width}" if heads == 1 else f"{heads} heads of {width}"
-    work = "inference" if inputs.dy is None else "training"
+    work = "training" if backward else "inference"
     label = f"lswm {work}, {sizes}, B = {rows}{', bf16' if dtype == BF16 else ''}"
     rivals = ("nn.LSTM", "nn.GRU", "reference loop", "loop under a CUDA graph")
-    return replace(run.beside_rivals(inputs), headline=Headline(label, "lswm", rivals))
+    return Headline(label, "lswm", rivals)
 
 
-def _on_the_curve(inputs: run.Inputs) -> Case:
-    case, shape = run.beside_rivals(inputs), inputs.shape
+def _beside_rivals(shape: Shape, device: torch.device, backward: bool = True) -> Case:
+    return run.beside_rivals(run.Inputs.random(shape, device, backward))
+
+
+def _on_the_curve(shape: Shape, device: torch.device) -> Case:
+    case = _beside_rivals(shape, device)
     methods = {name: case.methods[name] for name in ("lswm", "nn.LSTM", "reference loop")}
-    title = f"B = {shape.rows}, T = {shape.steps}, against width"
-    return replace(case, methods=methods, curve=(title, shape.width))
+    return replace(case, methods=methods, ours=1)
 
 
-def _beside_built_rivals(inputs: run.Inputs) -> Case:
+def _beside_built_rivals(shape: Shape, device: torch.device) -> Case:
+    inputs = run.Inputs.random(shape, device)
     methods = {"lswm": partial(run.ours, inputs), **run.rivals_to_build(inputs, compiled=True)}
-    return Case(f"{inputs.shape}, beside built rivals", methods, inputs.shape.steps)
+    return Case(str(shape), methods, shape.steps)
 
 
 def _single_step(device: torch.device) -> Case:
@@ -79,17 +89,19 @@ def _single_step(device: torch.device) -> Case:
     cell = nn.LSTMCell(128, 128, device=device).requires_grad_(False)
     x = torch.randn(1, 1, 128, device=device)
     inputs = run.Inputs.of(x, layer)
-    operands = (inputs.x, inputs.weight, inputs.bias)
-    (_, state), (_, layer_state), cell_state = lswm(*operands), layer(x), cell(x[0])
-    wide = [tensor.double() for tensor in operands]
-    exact, _ = lswm(*wide, [field.double() for field in state], backend="reference")
+    wide, wide_layer = inputs.double(), copy.deepcopy(layer).double()
+    wide_layer.backend = "reference"
 
-    def ours(call: Callable[[], tuple]) -> Method:
-        return Method(call, relative_error(call()[0], exact), limit=1e-5)
+    def ours(call: Callable[..., tuple], exact_call: Callable[..., tuple]) -> Method:
+        _, state = call()
+        exact, _ = exact_call([field.double() for field in state])
+        return Method(partial(call, state), relative_error(call(state)[0], exact), limit=1e-5)
 
+    bare = partial(lswm, inputs.x, inputs.weight, inputs.bias)
+    exact_bare = partial(lswm, wide.x, wide.weight, wide.bias, backend="reference")
     methods = {
-        "lswm": partial(ours, partial(lswm, *operands, state)),
-        "LSWM, the whole layer": partial(ours, partial(layer, x, layer_state)),
-        "nn.LSTMCell": lambda: Method(partial(cell, x[0], cell_state)),
+        "lswm": partial(ours, bare, exact_bare),
+        "LSWM, the whole layer": partial(ours, partial(layer, x), partial(wide_layer, x.double())),
+        "nn.LSTMCell": lambda: Method(partial(cell, x[0], cell(x[0]))),
     }
-    return Case("one inference step, width 128, B = 1", methods)
+    return Case(_SINGLE_STEP, methods, ours=2)

@@ -21,7 +21,7 @@ def write(folder: Path, device: str) -> None:
         return
     (folder / f"speed-{device}.md").write_text(page(suites, device), "utf-8")
     if bars := headline.bars(suites):
-        figure = headline.figure(bars, suites[0]["environment"])
+        figure = _bar_figure(bars, suites[0]["environment"])
         figure.savefig(folder / f"speed-{device}.png", dpi=110)
     for record in suites:
         if curves := _curves(record):
@@ -44,9 +44,29 @@ def page(suites: list[Record], device: str) -> str:
             f"{records.describe(record['environment'])}\n",
             timings(record["cases"]),
         ]
+        if unfinished := record.get("unfinished"):
+            parts.append(f"**The run did not finish these cases:** {'; '.join(unfinished)}.\n")
         if _curves(record):
             parts.append(f"![Time and memory]({_plot_name(record, device)})\n")
     return "\n".join(parts)
+
+
+def _bar_figure(bars: list[headline.Bar], environment: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(8, 1 + 0.32 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    speed_ups = [bar.speed_up for bar in bars]
+    colors = ["C0" if speed_up >= 1 else "0.65" for speed_up in speed_ups]
+    axes.barh([bar.label for bar in bars], speed_ups, 0.65, color=colors)
+    for y, bar in enumerate(bars):
+        text = f"  {bar.speed_up:.1f}× {bar.rival}"
+        axes.text(max(bar.speed_up, 1), y, text, verticalalignment="center")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlim=(0, 1.4 * max(1.2, *speed_ups)), ylim=(len(bars) - 0.5, -0.5))
+    axes.set_xlabel("speed over that of the fastest rival; higher is better")
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params("y", length=0)
+    figure.suptitle(f"{environment['hardware']}, torch {environment['torch'].partition('+')[0]}")
+    return figure
 
 
 def _plot_name(record: Record, device: str) -> str:

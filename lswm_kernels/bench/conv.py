@@ -129,11 +129,11 @@ def beside_rivals(
     methods: dict[str, Callable[[], Method]] = {
         "fft_conv": partial(ours, inputs, backward, backend)
     }
-    case = Case(f"{shape}, {'forward + backward' if backward else 'forward'}", methods)
+    case = Case(case_name(shape, backward), methods)
     if shape.documents:  # no rival takes them
         unbroken = replace(inputs, shape=replace(shape, documents=None))
         methods["fft_conv, unbroken rows"] = partial(ours, unbroken, backward, backend)
-        return case
+        return replace(case, ours=2)
     if inputs.kernel.shape[1] <= _FEW_TAPS and not shape.circular and shape.sharers == 1:
         methods["conv1d"] = partial(conv1d, inputs, backward)
     methods["rfft"] = partial(rfft, inputs, backward)
@@ -144,6 +144,10 @@ def beside_rivals(
     if compiled:
         methods["rfft, compiled"] = partial(rfft, inputs, backward, compiled=True)
     return case
+
+
+def case_name(shape: Shape, backward: bool) -> str:
+    return f"{shape}, {'forward + backward' if backward else 'forward'}"
 
 
 def chosen_backend(inputs: Inputs, backend: str | None = None) -> str:

@@ -20,6 +20,7 @@ from lswm_kernels.runtime.devices import synchronize
 _SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated within one sample
 _LONGEST_WARM_UP = 0.25  # seconds
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 15
+_WRONG = "wrong"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Headline(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """Several ways to do one piece of work. The first is ours, and ratios are to it.
+    """Several ways to do one piece of work. Ours come first, and ratios are to the very first.
 
     A method's builder that raises ImportError is listed as not installed. Those that are slow to
     build go last.
@@ -54,6 +55,7 @@ class Case:
     steps: int = 1  # times are given per step
     curve: tuple[str, int] | None = None  # (title, x): cases with one title share a log-log plot
     headline: Headline | None = None
+    ours: int = 1  # how many of the methods; a failure of any of these fails the run
 
 
 @contextmanager
@@ -80,14 +82,22 @@ def measure(
 ) -> dict[str, Any]:
     """Each method gets about `seconds`. One that fails is recorded, and the rest go on.
 
-    A rival's build may outlast a time limit, so after each method `store` gets the results so far,
-    from one sample each.
+    A rival's build may outlast a time limit. So ours are timed alone before any rival is built,
+    and after each method `store` gets the results so far.
     """
     results: dict[str, dict[str, Any]] = {}
     measured = {key: getattr(case, key) for key in ("name", "steps", "curve", "headline")}
     measured["results"] = results
     ready: dict[str, tuple[Method, float]] = {}
-    for name, build in case.methods.items():
+
+    def time_in_turns(seconds: float) -> None:
+        for name, samples in _samples(ready, device, seconds).items():
+            results[name] |= _summary(samples, ready[name][0], case)
+        store(measured)
+
+    for index, (name, build) in enumerate(case.methods.items()):
+        if index == case.ours:
+            time_in_turns(0)
         try:
             method = build()
             results[name] = {"error": _finite(method.error), "note": method.note}
@@ -97,13 +107,21 @@ def measure(
                 results[name] |= _summary([once], method, case)
                 ready[name] = (method, once)
             else:
-                results[name]["failure"] = f"wrong: its error is above {method.limit:.1e}"
+                results[name]["failure"] = f"{_WRONG}: its error is above {method.limit:.1e}"
         except ImportError:
             results[name] = {"absent": "not installed"}
         except Exception as error:
             results[name] = {"failure": f"{type(error).__name__}: {error}"[:400]}
+        results[name]["ours"] = index < case.ours
         store(measured)
+    time_in_turns(seconds)
+    return measured
 
+
+def _samples(
+    ready: dict[str, tuple[Method, float]], device: torch.device, seconds: float
+) -> dict[str, list[float]]:
+    """`ready` holds each method, with the time of one call."""
     samples: dict[str, list[float]] = {name: [] for name in ready}
     for turn in range(_MOST_SAMPLES):
         for name, (method, once) in ready.items():
@@ -112,10 +130,7 @@ def measure(
                 if once < _LONGEST_WARM_UP:
                     method.run()  # or it would pay for the state in which another left the memory
                 samples[name].append(_seconds(method.run, repeats, device))
-    for name, (method, _) in ready.items():
-        results[name] |= _summary(samples[name], method, case)
-    store(measured)
-    return measured
+    return samples
 
 
 def _summary(samples: list[float], method: Method, case: Case) -> dict[str, float]:
@@ -134,9 +149,13 @@ def _finite(error: float | None) -> float | None:
 
 
 def our_failure(measured: dict[str, Any]) -> str | None:
-    """Why a case's first method, which is ours, was not timed."""
-    first = next(iter(measured["results"].values()))
-    return first.get("failure", first.get("absent"))
+    """Why a case fails: each method of ours that was not timed, and any method that was wrong."""
+    reasons = []
+    for name, result in measured["results"].items():
+        reason = result.get("failure", result.get("absent"))
+        if reason and (result["ours"] or reason.startswith(_WRONG)):
+            reasons.append(f"{reason} ({name})")
+    return "; ".join(reasons) or None
 
 
 def _seconds(run: Callable[[], object], repeats: int, device: torch.device) -> float:

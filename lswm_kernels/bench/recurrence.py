@@ -1,5 +1,6 @@
 """Ways to run a recurrence on one input: ours, and the rivals'."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -81,11 +82,17 @@ class Inputs:
 
     @cached_property
     def _exact_start(self) -> tuple["Inputs", list[Tensor]]:
+        short = self.checked_start()
+        return short, short.double().results(with_options(backend="reference"))
+
+    def checked_start(self) -> "Inputs":
+        """As many of the first steps as are compared with float64."""
         work = len(self.x) * self.weight.numel() // 6
-        short = self.first(max(2, min(_CHECKED_WORK // work, _MOST_CHECKED_STEPS)))
-        dy = None if short.dy is None else short.dy.double()
-        wide = Inputs(short.x.double(), short.weight.double(), short.bias.double(), dy)
-        return short, wide.results(with_options(backend="reference"))
+        return self.first(max(2, min(_CHECKED_WORK // work, _MOST_CHECKED_STEPS)))
+
+    def double(self) -> "Inputs":
+        dy = None if self.dy is None else self.dy.double()
+        return Inputs(self.x.double(), self.weight.double(), self.bias.double(), dy)
 
     @property
     def multiply_adds(self) -> int:
@@ -109,6 +116,7 @@ def beside_rivals(inputs: Inputs, backend: str | None = None) -> Case:
             if backends.load(name).unsupported(device, shape.dtype, shape.width) is None:
                 methods[f"lswm, {name}"] = partial(ours, inputs, backend=name)
     methods["LSWM, the whole layer"] = partial(whole_layer, inputs, backend)
+    count = len(methods)
     methods["nn.LSTM"] = partial(torch_rnn, nn.LSTM, inputs)
     methods["nn.GRU"] = partial(torch_rnn, nn.GRU, inputs)
     methods["reference loop"] = partial(reference_loop, inputs)
@@ -116,7 +124,11 @@ def beside_rivals(inputs: Inputs, backend: str | None = None) -> Case:
         methods["loop under a CUDA graph"] = lambda: under_cuda_graph(reference_loop(inputs))
     else:
         methods["FMA peak"] = partial(fma_peak, inputs)
-    return Case(f"{shape}{', forward' if inputs.dy is None else ''}", methods, shape.steps)
+    return Case(case_name(shape, inputs.dy is not None), methods, shape.steps, ours=count)
+
+
+def case_name(shape: Shape, backward: bool) -> str:
+    return f"{shape}{'' if backward else ', forward'}"
 
 
 def rivals_to_build(inputs: Inputs, compiled: bool) -> Builders:
@@ -224,9 +236,16 @@ def torch_rnn(kind: type[nn.LSTM | nn.GRU], inputs: Inputs) -> Method:
 
 def whole_layer(inputs: Inputs, backend: str | None) -> Method:
     """A default `LSWM`, which adds its own work to the recurrence's."""
-    x = inputs.x.detach().requires_grad_()
-    layer = LSWM(x.shape[2], heads=inputs.shape.heads, backend=backend).to(x)
-    return Method(partial(_results, lambda: layer(x)[0], [x, *layer.parameters()], inputs.dy))
+    layer = LSWM(inputs.x.shape[2], heads=inputs.shape.heads, backend=backend).to(inputs.x)
+    exact, short = copy.deepcopy(layer).double(), inputs.checked_start()
+    exact.backend = "reference"
+
+    def runner(layer: LSWM, inputs: Inputs) -> Callable[[], list[Tensor]]:
+        x = inputs.x.detach().requires_grad_()
+        return partial(_results, lambda: layer(x)[0], [x, *layer.parameters()], inputs.dy)
+
+    error = worst(runner(layer, short)(), runner(exact, short.double())())
+    return Method(runner(layer, inputs), error, inputs.limit)
 
 
 def flashrnn_lstm(inputs: Inputs) -> Method:

@@ -1,6 +1,5 @@
 """The benchmark's machinery. Nothing here asserts a time."""
 
-import importlib
 import re
 import sys
 from functools import partial
@@ -11,15 +10,18 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from benchmarks import records
-from benchmarks.speed import SUITES, headline, report
+from benchmarks.speed import SUITES, headline, planned, report
 from benchmarks.speed.__main__ import main
+from lswm_kernels import LSWM
 from lswm_kernels.bench import recurrence
-from lswm_kernels.bench.measure import Case, Method, fair_conditions, measure
+from lswm_kernels.bench.measure import Case, Method, fair_conditions, measure, our_failure
 from lswm_kernels.bench.tables import timings
 from lswm_kernels.runtime import devices
 from tests.c_structs import assert_cpu_structs
+from tests.harness.targets import H100
 
 CPU = torch.device("cpu")
+RIVALS = re.compile(r"nn\.|.*loop|FMA|rfft|conv1d|dot product|recomputing|Flash|cuDNN")
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +39,11 @@ def test_each_suite_runs_and_stores_its_results(suite, tmp_path, monkeypatch):
     assert record["environment"]["torch"] == torch.__version__
     results = [result for case in record["cases"] for result in case["results"].values()]
     assert [result for result in results if "failure" in result] == []
+    assert record["unfinished"] == []
+    for case in record["cases"]:
+        for name, result in case["results"].items():
+            assert result["ours"] == (not RIVALS.match(name)), name
+            assert not result["ours"] or result["error"] is not None or "chaotic" in case["name"]
     assert 0 < results[0]["error"] < 1e-2 and results[0]["seconds"] > 0
     page = (tmp_path / "speed-cpu.md").read_text("utf-8")
     assert record["cases"][0]["name"] in page
@@ -73,6 +80,48 @@ def test_a_wrong_or_broken_method_is_not_timed():
     assert all(why in timings([case]) for why in ("wrong", "ZeroDivision", "not installed"))
 
 
+@pytest.mark.parametrize(
+    ("second", "ours", "fails"),
+    [
+        (Method(list, error=1.0, limit=0.1), 2, True),
+        (Method(list, error=1.0, limit=0.1), 1, True),
+        (Method(lambda: 1 / 0), 2, True),
+        (Method(lambda: __import__("not_installed")), 2, True),
+        (Method(lambda: 1 / 0), 1, False),
+    ],
+    ids=["ours is wrong", "a rival is wrong", "ours breaks", "ours is absent", "a rival breaks"],
+)
+def test_every_method_of_ours_counts(second, ours, fails):
+    case = Case("case", {"first": lambda: Method(list), "second": lambda: second}, ours=ours)
+    assert ("(second)" in (our_failure(measure(case, CPU, seconds=0)) or "")) == fails
+
+
+def test_a_wrong_layer_fails_the_run(monkeypatch, capsys, tmp_path):
+    def doubled(layer, *arguments):
+        y, state = forward(layer, *arguments)
+        return y * (1 if layer.backend == "reference" else 2), state
+
+    forward = LSWM.forward
+    monkeypatch.setattr(LSWM, "forward", doubled)
+    monkeypatch.setattr(sys, "argv", ["speed", "recurrence", "--smoke", f"--output={tmp_path}"])
+    assert main() == 1
+    failures = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
+    assert len(failures) == 3  # training, inference and the single step
+    assert all(line.endswith("(LSWM, the whole layer)") for line in failures)
+
+
+def test_cases_that_are_left_out_fail_the_run(monkeypatch, capsys, tmp_path):
+    arguments = ["speed", "conv", "--smoke", f"--output={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", [*arguments, "--budget=0"])
+    assert main() == 1
+    _, *others = (case.name for case in planned("conv", CPU, smoke=True))
+    assert records.load(*tmp_path.glob("*.json"))["unfinished"] == others
+    assert capsys.readouterr().out.count("left out for lack of time") == len(others) > 0
+    monkeypatch.setattr(sys, "argv", [*arguments, "--only=no such name"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+
+
 def test_a_run_that_is_stopped_during_a_slow_build_keeps_its_results(tmp_path, monkeypatch):
     monkeypatch.setattr(recurrence, "reference_loop", Mock(side_effect=KeyboardInterrupt))
     monkeypatch.setattr(sys, "argv", ["speed", "recurrence", "--smoke", "--output", str(tmp_path)])
@@ -80,7 +129,9 @@ def test_a_run_that_is_stopped_during_a_slow_build_keeps_its_results(tmp_path, m
         main()
     (case,) = records.load(*tmp_path.glob("*.json"))["cases"]
     assert all(case["results"][name]["seconds"] > 0 for name in ("lswm", "nn.LSTM"))
-    assert "one sample" in (tmp_path / "speed-cpu.md").read_text("utf-8")
+    assert case["results"]["lswm"]["samples"] == 3
+    page = (tmp_path / "speed-cpu.md").read_text("utf-8")
+    assert "one sample" in page and f"did not finish these cases:** {case['name']};" in page
 
 
 def test_tf32_is_off_only_while_measuring():
@@ -107,13 +158,13 @@ def test_a_cuda_graph_is_warmed_up_captured_and_measured(monkeypatch):
 
 @pytest.mark.parametrize(("suite", "rival"), [("recurrence", "FlashRNN LSTM"), ("conv", "cuDNN")])
 def test_the_gpu_cases_are_put_together(suite, rival, monkeypatch):
-    h100 = devices.GpuLimits(90, 132, 227 * 1024, 50 * 2**20)
-    monkeypatch.setattr(devices, "gpu_limits", lambda device: h100)
+    monkeypatch.setattr(devices, "gpu_limits", lambda device: H100)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=2**36))
     monkeypatch.setattr("benchmarks.speed.recurrence._single_step", lambda _: Case("step", {}))
     with FakeTensorMode():
-        module = importlib.import_module(f"benchmarks.speed.{suite}")
-        cases = list(module.cases(torch.device("cuda"), smoke=False))
+        cases = [case.case() for case in planned(suite, torch.device("cuda"), smoke=False)]
+    for case in cases:
+        assert [*case.methods][: case.ours] == [x for x in case.methods if not RIVALS.match(x)]
     assert "bfloat16" in cases[0].name and any(rival in case.methods for case in cases)
     assert len({case.name for case in cases}) == len(cases)
 
