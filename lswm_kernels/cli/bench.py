@@ -11,7 +11,7 @@ import torch
 
 from lswm_kernels.bench import conv, recurrence, tables
 from lswm_kernels.bench.measure import Case, fair_conditions, measure, our_failure
-from lswm_kernels.cli import options
+from lswm_kernels.cli import files, options
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 _STDOUT = Path("-")
@@ -21,21 +21,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     operators = parser.add_subparsers(required=True, dest="operator")
     lswm = operators.add_parser("lswm", help="the recurrence")
     _add_shared_arguments(lswm, batch_size=32, length=1024, width=128)
-    lswm.add_argument("--heads", type=options.count, default=1, metavar="N", help="(default: 1)")
+    options.adder(lswm)("--heads", type=options.count, default=1, metavar="N", help="(default: 1)")
     lswm.set_defaults(case=_recurrence)
 
     fft_conv = operators.add_parser("conv", help="the long convolution")
     _add_shared_arguments(fft_conv, batch_size=8, length=4096, width=256)
-    fft_conv.add_argument("--taps", type=options.count, metavar="N", help="(default: the length)")
-    fft_conv.add_argument("--circular", action="store_true", help="(default: causal)")
-    fft_conv.add_argument("--ungated", action="store_true", help="leave out both gates")
+    add = options.adder(fft_conv)
+    add("--taps", type=options.count, metavar="N", help="(default: the length)")
+    add("--circular", action="store_true", help="(default: causal)")
+    add("--ungated", action="store_true", help="leave out both gates")
     fft_conv.set_defaults(case=_convolution)
 
 
 def _add_shared_arguments(
     parser: argparse.ArgumentParser, batch_size: int, length: int, width: int
 ) -> None:
-    add = parser.add_argument
+    add = options.adder(parser)
     for flag, size, meaning in [
         ("--batch-size", batch_size, "rows"),
         ("--length", length, "positions in a row"),
@@ -58,6 +59,7 @@ def _add_shared_arguments(
     add("--backend", help="(default: the fastest)")
     add(
         "--json",
+        action=options.Single,
         type=Path,
         nargs="?",
         const=_STDOUT,
@@ -67,6 +69,9 @@ def _add_shared_arguments(
 
 
 def run(arguments: argparse.Namespace) -> int:
+    to_file = arguments.json not in (None, _STDOUT)
+    if to_file:
+        files.check_writable(arguments.json)
     device = options.device(arguments.device)
     name = arguments.dtype or ("bf16" if device.type == "cuda" else "fp32")
     dtype = getattr(torch, _DTYPES.get(name, name))
@@ -79,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     def store(measured: dict[str, Any]) -> None:
         latest.update(measured)
-        if arguments.json not in (None, _STDOUT):
+        if to_file:
             arguments.json.write_text(as_json() + "\n")
 
     torch.manual_seed(0)

@@ -1,10 +1,48 @@
 """The kinds of value that several commands take."""
 
 import argparse
+import functools
 import math
 import os
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
+
+
+class Setting(argparse.Action):
+    """The last value counts, so that a script can override its own defaults, and it says so."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if given.get(self.dest, values) != values:
+            self.repeated(parser, given[self.dest], values)
+        given[self.dest] = values
+        setattr(namespace, self.dest, values)
+
+    def repeated(self, parser: argparse.ArgumentParser, first: Any, second: Any) -> None:
+        flag = self.option_strings[0]
+        print(f"{parser.prog}: {flag} {second} overrides {flag} {first}", file=sys.stderr)
+
+
+class Single(Setting):
+    """A file or a prompt. Whoever gives two expects both to be used, so that is refused."""
+
+    def repeated(self, parser: argparse.ArgumentParser, first: Any, second: Any) -> None:
+        flag = self.option_strings[0]
+        parser.error(f"{flag} takes one value, got {str(first)!r} and {str(second)!r}")
+
+
+def adder(parser: argparse.ArgumentParser) -> Callable[..., argparse.Action]:
+    """`parser.add_argument`, for options that drop no value in silence when they are repeated."""
+    return functools.partial(parser.add_argument, action=Setting)
 
 
 def count(text: str) -> int:
@@ -26,9 +64,7 @@ def seed(text: str) -> int:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", choices=("cpu", "cuda"), help="(default: cuda where there is a GPU)"
-    )
+    adder(parser)("--device", choices=("cpu", "cuda"), help="(default: cuda where there is a GPU)")
 
 
 def device(kind: str | None) -> torch.device:

@@ -1,14 +1,14 @@
 """The file that `train --save` writes. `torch.load(FILE, weights_only=True)` gives a dictionary:
 
-format, version: "lswm-kernels train", 1
+format, version: "lswm-kernels train", 2
 recipe, step: the options, and the number of steps taken
-text, text_sha256: the text's path (None for Python's manual), and the hash of its content
+text: the texts' paths, and none for Python's manual. Version 1 had one path, or None.
+text_sha256: the hash of the training bytes followed by the validation bytes
 model, average: the state_dicts of the latest weights and of their running average
 moments: AdamW's state, by parameter name
 """
 
 import dataclasses
-import os
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -18,53 +18,44 @@ from typing import Any
 
 import torch
 
-from lswm_kernels.cli import interrupts
+from lswm_kernels.cli import files, interrupts
 from lswm_kernels.cli.models import ByteModel
 from lswm_kernels.cli.text import Text
 from lswm_kernels.cli.training import Recipe, Run
 
-_FORMAT, _VERSION = "lswm-kernels train", 1
+_FORMAT, _VERSION = "lswm-kernels train", 2
 
 
-def save(run: Run, path: Path) -> None:
-    """Replaces `path` in one step, so a crash or a full disk leaves the last good file."""
-    run.check_finite()
-    content = {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "recipe": dataclasses.asdict(run.recipe),
-        "text": run.text.path and str(run.text.path.absolute()),
-        "text_sha256": run.text.sha256,
-        **run.state_dict(),
-    }
-    with interrupts.postponed(), _draft_of(path) as draft:
-        with draft.open("wb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path.resolve())
+class Destination:
+    """Where a run is saved. It replaces a file that it did not write only if `may_replace`."""
 
+    def __init__(self, path: Path, may_replace: bool) -> None:
+        self.path, self._may_replace = path, may_replace
+        self._check()
 
-def check_writable(path: Path) -> None:
-    """So that a mistake shows before the training, and not after."""
-    if path.exists() and not path.is_file():
-        raise OSError(f"cannot save to {path}: it is not a regular file")
-    with _draft_of(path) as draft:
-        draft.touch()
+    def save(self, run: Run) -> None:
+        run.check_finite()
+        content = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "recipe": dataclasses.asdict(run.recipe),
+            "text": [str(path.absolute()) for path in run.text.paths],
+            "text_sha256": run.text.sha256,
+            **run.state_dict(),
+        }
+        self._check()  # another run may have taken the name since this one began
+        with interrupts.postponed():
+            with files.replacing(self.path) as file:
+                torch.save(content, file)
+            self._may_replace = True
 
-
-@contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    draft = path.resolve().with_name(f".lswm-kernels-{os.getpid()}.partial")
-    try:
-        yield draft
-    except (OSError, RuntimeError) as error:
-        # torch.save reports a failed write as a RuntimeError, raised while handling the OSError.
-        cause = error if isinstance(error, OSError) else error.__context__ or error
-        raise OSError(f"cannot save to {path}: {getattr(cause, 'strerror', cause)}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+    def _check(self) -> None:
+        files.check_replaceable(self.path)
+        if not self._may_replace and self.path.exists() and self.path.stat().st_size:
+            raise FileExistsError(
+                f"{self.path} exists; add --resume {self.path} to go on with a run that it holds, "
+                "or --force to replace it"
+            )
 
 
 class RunFile:
@@ -86,7 +77,10 @@ class RunFile:
             raise ValueError(f"{path} is from a later release; upgrade lswm-kernels")
         with self._reading():
             self.recipe, self.step = Recipe(**self._content["recipe"]), int(self._content["step"])
-            self.text_path = self._content["text"] and Path(self._content["text"])
+            names = self._content["text"]
+            if version == 1:
+                names = [] if names is None else [names]
+            self.text_paths = [Path(name) for name in names]
             self._text_sha256 = self._content["text_sha256"]
 
     def trained_model(self) -> ByteModel:

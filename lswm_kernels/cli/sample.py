@@ -13,9 +13,15 @@ from lswm_kernels.cli.run_file import RunFile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add = options.adder(parser)
     add("file", type=Path, metavar="FILE")
-    add("--prompt", default="", metavar="TEXT", help="text to continue (default: a new line)")
+    add(
+        "--prompt",
+        action=options.Single,
+        default="",
+        metavar="TEXT",
+        help="text to continue (default: a new line)",
+    )
     add("--length", type=options.count, default=500, metavar="N", help="bytes (default: 500)")
     add(
         "--temperature",

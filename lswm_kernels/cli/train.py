@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import os
 import sys
 import time
@@ -14,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from lswm_kernels.cli import interrupts, options, run_file
+from lswm_kernels.cli import interrupts, options
 from lswm_kernels.cli.models import MODELS, mean_bits_per_byte
-from lswm_kernels.cli.run_file import RunFile
+from lswm_kernels.cli.run_file import Destination, RunFile
 from lswm_kernels.cli.text import Text
 from lswm_kernels.cli.training import Recipe, Run, backpropagate
 from lswm_kernels.conv import backends as conv_backends
@@ -28,7 +29,7 @@ _TIMED_BYTES = 256  # the reference needs far more memory than the kernels
 _STEPS_BETWEEN_READS = 10  # reading a value waits for a GPU
 _BYTES_PER_PARAMETER = 20  # itself, its gradient, its average and Adam's two moments
 _FIXED_IN_A_STORED_RUN = ("model", "width", "layers", "context", "seed")
-_EPILOG = """The text's last tenth is for validation. The learning rate rises for 20 steps, and
+_EPILOG = """Each text's last tenth is for validation. The learning rate rises for 20 steps, and
 after 500 falls as one over the step's square root. The model that is evaluated and sampled is a
 running average of the weights. A resumed run takes its options from the file, and only reads it.
 You may change --steps, --lr, --batch-size, --bf16, --device and --backend, and give --text again if
@@ -38,8 +39,15 @@ the text has moved."""
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """A recipe's options default to None, so that a stored run can fill in those not given."""
     parser.epilog = _EPILOG
-    add = parser.add_argument
-    add("--text", type=Path, metavar="FILE", help="any file (default: Python's reference manual)")
+    add = options.adder(parser)
+    add(
+        "--text",
+        action="extend",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="any files (default: Python's reference manual)",
+    )
     add("--model", choices=MODELS, help=f"(default: {Recipe.model})")
     for flag, default, meaning in [
         ("--steps", Recipe.steps, "optimiser steps in all"),
@@ -54,19 +62,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", help="(default: the fastest)")
     add("--bf16", action="store_true", default=None, help="train under bfloat16 autocast")
     add("--seed", type=options.seed, help=f"(default: {Recipe.seed})")
-    add("--save", type=Path, metavar="FILE", help="store the run as it goes, and on Ctrl-C")
+    add_file = functools.partial(add, action=options.Single, type=Path, metavar="FILE")
+    add_file("--save", help="store the run as it goes, and on Ctrl-C")
+    add("--force", action="store_true", help="let --save replace a file that is not being resumed")
     add("--save-every", type=options.rate, default=60, metavar="SECONDS", help="(default: 60)")
-    add("--resume", type=Path, metavar="FILE", help="go on with a stored run, up to --steps")
+    add_file("--resume", help="go on with a stored run, up to --steps")
 
 
 def run(arguments: argparse.Namespace) -> int:
     stored = RunFile(arguments.resume) if arguments.resume else None
     recipe = _recipe(arguments, stored)
-    text = Text(arguments.text or (stored.text_path if stored else None), recipe.context)
+    text = Text(arguments.text or (stored.text_paths if stored else None), recipe.context)
     if stored:
         stored.check_text(text)
-    if arguments.save:
-        _check_destination(arguments.save, text)
+    destination = _destination(arguments, text) if arguments.save else None
     device = options.device(arguments.device)
     backend = _backend(recipe, arguments.backend, device)
     _check_memory(recipe, device)
@@ -84,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"model: {recipe.model}, {size:,} parameters")
         print(f"backend: {backend} on {device.type}, processes: {processes}", flush=True)
         with interrupts.raised():
-            steps_per_second = _fit(training, arguments.save, arguments.save_every)
+            steps_per_second = _fit(training, destination, arguments.save_every)
 
     if steps_per_second:
         tokens = recipe.batch_size * recipe.context * processes
@@ -107,10 +116,13 @@ def _recipe(arguments: argparse.Namespace, stored: RunFile | None) -> Recipe:
     return recipe
 
 
-def _check_destination(path: Path, text: Text) -> None:
-    if text.path and path.resolve() == text.path.resolve():
-        raise ValueError(f"--save would overwrite the text, {text.name}")
-    run_file.check_writable(path)
+def _destination(arguments: argparse.Namespace, text: Text) -> Destination:
+    def is_saved_to(path: Path | None) -> bool:
+        return path is not None and arguments.save.exists() and arguments.save.samefile(path)
+
+    if any(map(is_saved_to, text.paths)):
+        raise ValueError(f"--save would overwrite the text, {arguments.save}")
+    return Destination(arguments.save, may_replace=arguments.force or is_saved_to(arguments.resume))
 
 
 def _backend(recipe: Recipe, name: str | None, device: torch.device) -> str:
@@ -148,7 +160,7 @@ def _processes(device: torch.device) -> Iterator[tuple[int, int]]:
         dist.destroy_process_group()
 
 
-def _fit(training: Run, path: Path | None, seconds_between_saves: float) -> float:
+def _fit(training: Run, destination: Destination | None, seconds_between_saves: float) -> float:
     """Trains, and returns the steps per second. Whatever ends it, the last whole step is saved."""
     first, last = training.step, training.recipe.steps
     start = saved_at = time.perf_counter()
@@ -161,17 +173,17 @@ def _fit(training: Run, path: Path | None, seconds_between_saves: float) -> floa
                     losses.set_postfix(bits_per_byte=f"{loss.item():.3f}", refresh=False)
                 if training.step == first + 1 < last:  # kernels compile in the first step
                     start, untimed = time.perf_counter(), training.step
-                if path and time.perf_counter() - saved_at >= seconds_between_saves:
-                    run_file.save(training, path)
+                if destination and time.perf_counter() - saved_at >= seconds_between_saves:
+                    destination.save(training)
                     saved_at = time.perf_counter()
         return (last - untimed) / (time.perf_counter() - start)
     except FloatingPointError:
-        path = None  # keep the last good file
+        destination = None  # keep the last good file
         raise
     finally:
-        if path:
-            run_file.save(training, path)
-            print(f"saved: {path}, at step {training.step}")
+        if destination:
+            destination.save(training)
+            print(f"saved: {destination.path}, at step {training.step}")
 
 
 def _report(training: Run, backend: str) -> None:

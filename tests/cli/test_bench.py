@@ -7,7 +7,7 @@ import pytest
 
 from lswm_kernels import lswm
 from lswm_kernels.bench import measure, recurrence
-from lswm_kernels.cli import main
+from lswm_kernels.cli import bench, main
 
 SMALL = ["--batch-size=3", "--length=21", "--width=6", "--seconds=1e-9", "--device=cpu"]
 
@@ -71,9 +71,12 @@ def test_ctrl_c_prints_the_results_so_far(monkeypatch, capsys):
         ("lswm --backend cuda", "cannot use backend"),
         ("conv --backend fast", "backend must be one of"),
         ("conv --taps 22", "at most --length"),
+        ("conv --json missing/x.json", "cannot save to missing/x.json: No such file"),
+        ("lswm --json .", "it is a directory"),
     ],
 )
-def test_it_refuses_in_one_line(options, message, capsys):
+def test_it_refuses_in_one_line(options, message, monkeypatch, capsys):
+    monkeypatch.setattr(bench, "measure", Mock(side_effect=AssertionError("it has started")))
     assert main(["bench", *options.split(), *SMALL]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

@@ -2,12 +2,13 @@
 
 import errno
 import itertools
+import os
 import signal
 
 import pytest
 import torch
 
-from lswm_kernels.cli import main, run_file, train
+from lswm_kernels.cli import files, main, run_file, train
 from lswm_kernels.cli.models import MODELS
 from lswm_kernels.cli.training import Run
 
@@ -69,7 +70,7 @@ def test_a_signal_saves_a_whole_step(number, owner, method, saved, monkeypatch):
 
 def test_it_saves_at_intervals(monkeypatch):
     steps = []
-    monkeypatch.setattr(run_file, "save", lambda run, path: steps.append(run.step))
+    monkeypatch.setattr(run_file.Destination, "save", lambda _, run: steps.append(run.step))
     assert trained("run", 3, "--save-every", "1e-9") == 0
     assert steps == [1, 2, 3, 3]
 
@@ -77,17 +78,81 @@ def test_it_saves_at_intervals(monkeypatch):
 def test_a_failed_save_and_a_diverged_run_leave_the_last_good_file(folder, monkeypatch, capsys):
     assert trained("run", 2) == 0
     good = (folder / "run").read_bytes()
-    assert trained("run", 30, "--lr", "1e30", "--save-every", "1e-9") == 1
+    assert trained("run", 30, "--lr", "1e30", "--save-every", "1e-9", "--force") == 1
+    assert capsys.readouterr().err.endswith("lower --lr\n")
 
     def full_disk(content, file):
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(torch, "save", full_disk)
-    assert trained("run", 3) == 1
+    assert trained("run", 3, "--force") == 1
     assert capsys.readouterr().err.endswith("cannot save to run: No space left on device\n")
     assert (folder / "run").read_bytes() == good
     assert sorted(path.name for path in folder.iterdir()) == ["run", "text"]
+
+
+@pytest.mark.parametrize("path", ["notes", "longer", "link"])
+@pytest.mark.parametrize("options", [[], ["--resume", "other"]], ids=["new", "resumed"])
+def test_only_force_replaces_another_file(path, options, folder, capsys):
+    trained("longer", 5), trained("other", 1)
+    (folder / "notes").write_text("someone's notes")
+    (folder / "link").symlink_to("notes")
+    before, _ = (folder / path).read_bytes(), capsys.readouterr()
+    assert trained(path, 2, *options) == 1
+    assert f"{path} exists; add --resume {path}" in only_error(capsys)  # before any progress bar
+    assert (folder / path).read_bytes() == before
+    assert trained(path, 2, *options, "--force") == 0 and run_file.RunFile(folder / path).step == 2
+
+
+def test_an_empty_file_as_from_mktemp_needs_no_force(folder):
+    (folder / "run").touch()
+    assert trained("run", 2) == 0 and run_file.RunFile(folder / "run").step == 2
+
+
+def test_a_file_that_appears_during_the_run_is_kept(folder, monkeypatch, capsys):
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: (folder / "run").write_text("theirs"))
+    assert trained("run", 2) == 1
+    assert "run exists" in capsys.readouterr().err and (folder / "run").read_text() == "theirs"
+
+
+@pytest.mark.parametrize("options", [["--force"], ["--resume", "run"]], ids=str)
+def test_a_read_only_file_is_never_replaced(options, folder, capsys):
+    trained("run", 2)
+    (folder / "run").chmod(0o444), capsys.readouterr()
+    assert trained("run", 3, *options) == 1
+    assert only_error(capsys).endswith("cannot save to run: it is read-only")
+    assert run_file.RunFile(folder / "run").step == 2
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664], ids=oct)
+def test_a_save_keeps_links_and_permissions(mode, folder):
+    link, run = folder / "link", folder / ("n" * 255)
+    link.symlink_to(run.name)
+    assert trained("link", 2) == 0
+    assert run.stat().st_mode == (folder / "text").stat().st_mode  # that of any new file
+    owner = (1234, 4321) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    run.chmod(mode), os.chown(run, *owner)
+    assert trained("link", 3, "--resume", run.name) == 0
+    assert link.is_symlink() and run_file.RunFile(run).step == 3
+    assert (run.stat().st_mode & 0o777, run.stat().st_uid, run.stat().st_gid) == (mode, *owner)
+
+
+def test_a_save_removes_the_draft_that_a_killed_process_left(folder):
+    trained("run", 2)
+    unfinished = [files.replacing(folder / name) for name in ("another", "run")]
+    theirs, _ = (draft.__enter__() for draft in unfinished)
+    assert trained("run", 3, "--resume", "run") == 0
+    assert [str(path) for path in folder.glob(".*")] == [theirs.name]
+
+
+def test_a_run_on_several_texts_resumes(folder, capsys):
+    (folder / "more").write_text("jumps over the lazy dog\n" * 20)
+    assert trained("whole", 5, "--text", "more") == trained("parts", 2, "--text", "more") == 0
+    assert main(["train", "--resume", "parts", "--save", "parts", "--steps", "5", *TINY[-2:]]) == 0
+    assert_same_run("whole", "parts")
+    assert trained("parts", 6, "--resume", "parts") == 1
+    assert "text is not the text that parts was trained on" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", [["sample"], ["train", "--resume"]], ids=lambda c: c[0])
@@ -102,7 +167,7 @@ def test_a_damaged_or_foreign_file_is_one_line(command, folder, capsys):
     torch.save(stored["model"], "weights")
     torch.save(torch.nn.Linear(1, 1), "pickled")
     torch.save(stored | {"average": {}}, "incomplete")
-    torch.save(stored | {"version": 2}, "later")
+    torch.save(stored | {"version": 99}, "later")
     capsys.readouterr()
     for name in ("empty", "cut", "flipped", "text", "tensor", "weights", "pickled", "incomplete"):
         assert main([*command, name]) == 1

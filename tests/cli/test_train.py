@@ -35,6 +35,36 @@ def test_train_takes_any_bytes(tmp_path, capsys):
     assert bits_per_byte(capsys.readouterr().out) < 4
 
 
+@pytest.mark.parametrize("texts", ["--text a --text b", "--text a b"])
+def test_every_text_is_used(texts, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_text("a" * 3000), (tmp_path / "b").write_text("b" * 200)
+    assert main(["train", *texts.split(), "--steps", "1", *SMALL]) == 0
+    assert "text: a + b, 3,200 bytes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("contents", "training", "validation"),
+    [
+        ([b"a" * 90 + b"A" * 10, b"", b"b" * 9 + b"B"], b"a" * 90 + b"b" * 9, b"A" * 10 + b"B"),
+        ([b"abcde"] * 4, b"abcdeabcd" * 2, b"ee"),
+    ],
+    ids=["unequal", "tiny"],
+)
+def test_a_tenth_of_each_text_validates(contents, training, validation, tmp_path):
+    paths = [tmp_path / str(index) for index in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    text = Text(paths, 1)
+    assert (bytes(text.training), bytes(text.validation)) == (training, validation)
+
+
+def test_an_overridden_setting_is_announced(capsys):
+    assert main(["train", "--steps", "9", *SMALL, "--steps", "1", "--width", "32"]) == 0
+    errors = capsys.readouterr().err
+    assert "--steps 1 overrides --steps 9" in errors and "1/1" in errors and "--width" not in errors
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -50,15 +80,20 @@ def test_train_takes_any_bytes(tmp_path, capsys):
         (["--layers", "1000000000"], "lower --width or --layers"),
         (["--save", "missing/run.pt"], "cannot save to missing/run.pt: No such file"),
         (["--save", "."], "not a regular file"),
-        (["--text", "long", "--save", "long"], "would overwrite the text"),
+        (["--text", "short", "long", "--save", "long", "--force"], "would overwrite the text"),
+        (["--save", os.devnull, "--force"], "not a regular file"),
+        (["--save", "loop"], "cannot save to loop: Too many levels"),
+        (["--save", "a", "--save", "b"], "--save takes one value, got 'a' and 'b'"),
+        (["--resume", "a", "--resume", "b"], "--resume takes one value"),
     ],
 )
 def test_train_refuses_in_one_line(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").touch(), (tmp_path / "short").write_text("short")
     (tmp_path / "long").write_text("long" * 100)
+    (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(SystemExit, match=r"[12]"):
-        sys.exit(main(["train", *SMALL, *arguments]))
+        sys.exit(main(["train", "--context", "24", "--device", "cpu", *arguments]))
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
 
