@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 
 from lswm_kernels._torch_compat import extension_path
+from lswm_kernels.runtime import stamp
 
+_FOLDER = Path(__file__).resolve().parent
 _BUILDS = {"AVX512": "avx512", "AVX2": "avx2"}
 _OUT_OF_MEMORY = 1  # LswmStatus in csrc/cpu/host.h
 
@@ -21,12 +23,33 @@ def instruction_set() -> str:
 
 @functools.cache
 def library() -> ctypes.PyDLL:
+    path = _FOLDER / f"liblswm_{instruction_set()}.so"
     # The kernels release the GIL themselves, and a PyDLL raises what a signal handler left pending.
-    return ctypes.PyDLL(str(Path(__file__).with_name(f"liblswm_{instruction_set()}.so")))
+    loaded = ctypes.PyDLL(str(path))
+    expected, remedy = _expected_stamp()
+    if _stamp_in(loaded) != expected:
+        raise RuntimeError(f"{path} was built from other sources than this package's; {remedy}")
+    return loaded
+
+
+def _expected_stamp() -> tuple[str, str]:
+    """With the way to get a library that has it."""
+    checkout, record = _FOLDER.parents[1], _FOLDER / stamp.RECORD
+    if record.exists():
+        return record.read_text(), "reinstall it with pip's --force-reinstall --no-cache-dir"
+    remedy = f"run `python setup.py build_ext --inplace` in {checkout}, or install it again"
+    return stamp.of_sources(checkout / "csrc"), remedy
+
+
+def _stamp_in(loaded: ctypes.PyDLL) -> str | None:
+    if not hasattr(loaded, stamp.SYMBOL):  # from release 0.2 or earlier
+        return None
+    return ctypes.string_at(loaded[stamp.SYMBOL]).decode()
 
 
 @functools.cache
 def unavailable() -> str | None:
+    """Why there is no library. A stale one raises, so that no call falls back to a slow path."""
     try:
         library()
     except OSError as error:

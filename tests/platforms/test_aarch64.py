@@ -37,8 +37,9 @@ def under_qemu(tmp_path_factory):
     folder = tmp_path_factory.mktemp("aarch64")
     shutil.copytree(ROOT / "csrc", folder / "csrc")
     (folder / "lswm_kernels/runtime").mkdir(parents=True)
-    for name in ("setup.py", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, folder)
+    read_by_setup = "lswm_kernels/__init__.py", "lswm_kernels/runtime/stamp.py"
+    for name in ("setup.py", "pyproject.toml", "README.md", *read_by_setup):
+        shutil.copy(ROOT / name, folder / name)
     build = [sys.executable, "setup.py", "build_ext"]
     subprocess.run(build, cwd=folder, env=os.environ | {"CXX": COMPILER}, check=True)
     source, program = Path(__file__).with_name("remote_call.cpp"), folder / "remote_call"
