@@ -9,6 +9,8 @@ from lswm_kernels.recurrence.layers import LSWM
 from lswm_kernels.recurrence.schedules.reports import ParallelReport, parallel_reports
 from lswm_kernels.recurrence.state import LSWMState
 
+__version__ = "0.2.0"
+
 __all__ = [
     "LSWM",
     "ConvCache",
