@@ -35,8 +35,8 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     resets = torch.eye(3, 7, dtype=torch.bool, device=device)
     for dtype, width in _RECURRENCES:
-        for name in backends.FASTEST_FIRST[device.type]:
-            if backends.load(name).unsupported(device, dtype, width) is None:
+        for name in ("cuda", "triton") if device.type == "cuda" else ("cpu",):
+            if backends.BACKENDS[name].unsupported(device, dtype, width) is None:
                 inputs = leaves(
                     device, dtype, (3, 7, 2 * width), (2, 6, width, width), (2, 6, width)
                 )

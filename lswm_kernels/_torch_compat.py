@@ -117,6 +117,11 @@ def prefers_composable_kernel() -> bool:
     return torch.backends.cuda.preferred_blas_library() == _C._BlasBackend.Ck
 
 
+def sm_carveout() -> int | None:
+    """How many SMs the user has asked torch's kernels to leave free, if any number."""
+    return _C._get_sm_carveout_experimental()
+
+
 def extension_path() -> str:
     """The shared library through which torch's C functions can be looked up."""
     return _C.__file__

@@ -4,11 +4,8 @@ An ordinary eager call skips the dispatcher, which costs more than a small kerne
 call goes through the op, where compilers, exporters and transforms can see it.
 """
 
-import functools
-import hashlib
 import inspect
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +13,7 @@ from torch import Tensor
 
 from lswm_kernels import _torch_compat
 from lswm_kernels._torch_compat import any_requires_grad, needs_dispatcher
+from lswm_kernels.runtime.cache import source_digest
 
 
 def differentiable(
@@ -58,7 +56,8 @@ def differentiable(
     def through_dispatcher(*arguments: Any) -> Any:
         return dispatched.apply(*arguments)
 
-    _torch_compat.key_compile_cache(through_dispatcher, _source_digest())
+    # The compiler's disk cache does not notice a changed backward (pytorch#144344) without this.
+    _torch_compat.key_compile_cache(through_dispatcher, source_digest())
 
     def call(*arguments: Any) -> Any:
         if needs_dispatcher(arguments):
@@ -122,10 +121,3 @@ def _lacks(operator: str, derivative: str) -> NotImplementedError:
     return NotImplementedError(
         f'the fused {operator} has no {derivative}; pass backend="reference" to compute one'
     )
-
-
-@functools.cache
-def _source_digest() -> str:
-    """The compiler's disk cache does not notice a changed backward (pytorch#144344) without it."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

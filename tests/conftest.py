@@ -16,6 +16,7 @@ def pytest_configure():
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
         torch.set_num_threads(1)
+    os.environ["LSWM_KERNELS_PLAN"] = "estimate"  # whatever this machine has been tuned to
     # NVIDIA's containers turn TF32 on. The tests that want it ask for it.
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     torch.set_float32_matmul_precision("highest")
@@ -27,7 +28,9 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
         for name in marker.args:
-            if reason := backends.load(name).unsupported(torch.device("cuda", 0), torch.float32, 1):
+            if reason := backends.BACKENDS[name].unsupported(
+                torch.device("cuda", 0), torch.float32, 1
+            ):
                 pytest.skip(reason)
 
 

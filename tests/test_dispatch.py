@@ -1,6 +1,7 @@
 """What both operators do when a faster backend cannot run, or a derivative does not exist."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,12 +12,14 @@ from lswm_kernels.runtime.devices import MissingSoftware
 
 @pytest.mark.parametrize(("reason", "count"), [("too wide", 0), (MissingSoftware("no NVRTC"), 1)])
 def test_a_slower_backend_warns_once_if_the_user_can_mend_the_cause(reason, count):
-    names = ["fast", "slow"]
+    answers = {"cpu": reason, "torch": None}
+    modules = {n: SimpleNamespace(unsupported=lambda *_, n=n: answers[n]) for n in answers}
+    registry = dispatch.Registry("op", modules, on_gpu=())
     dispatch._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert dispatch.choose_backend("op", None, names, names, {"fast": reason}.get) == "slow"
+            assert registry.choose(None, torch.device("cpu"), torch.float32, 1) == "torch"
     assert [reason in str(warning.message) for warning in caught] == [True] * count
 
 

@@ -112,8 +112,8 @@ def beside_rivals(inputs: Inputs, backend: str | None = None) -> Case:
     shape, device = inputs.shape, inputs.x.device
     methods: Builders = {"lswm": partial(ours, inputs, backend=backend)}
     if inputs.x.is_cuda:
-        for name in backends.FASTEST_FIRST["cuda"]:
-            if backends.load(name).unsupported(device, shape.dtype, shape.width) is None:
+        for name in ("cuda", "triton"):
+            if backends.BACKENDS[name].unsupported(device, shape.dtype, shape.width) is None:
                 methods[f"lswm, {name}"] = partial(ours, inputs, backend=name)
     methods["LSWM, the whole layer"] = partial(whole_layer, inputs, backend)
     count = len(methods)
@@ -188,7 +188,7 @@ def fma_peak(inputs: Inputs) -> Method:
     """The case's multiply-adds alone, in registers and on all threads: nothing can be faster."""
     if reason := cpu.unavailable():
         raise ImportError(reason)
-    element_size = backends.operand_dtype("cpu", inputs.x.dtype).itemsize
+    element_size = backends.operand_dtype("cpu", inputs.x.device, inputs.x.dtype).itemsize
     arguments = structs.pack(FmaPeak(_PEAK_WORK, element_size, torch.get_num_threads()))
     run = partial(cpu.call, "lswm_fma_peak", arguments, threaded=True)
     return Method(run, share=_PEAK_WORK / inputs.multiply_adds, note="its ratio is our share of it")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from lswm_kernels.cli import bench, check, sample, train
+from lswm_kernels.cli import bench, check, sample, train, tune
 
 _INTERRUPTED = 130  # the status that a shell gives a program that Ctrl-C ended
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="lswm-kernels", description="Fused LSWM and long-convolution kernels for PyTorch."
     )
     commands = parser.add_subparsers(required=True, dest="command")
-    for name, module in {"train": train, "sample": sample, "bench": bench}.items():
+    for name, module in {"train": train, "sample": sample, "bench": bench, "tune": tune}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -38,7 +38,7 @@ def operators() -> Iterator[Operator]:
         [randn(3, _STEPS, _WIDTH), randn(6, _WIDTH, _WIDTH) / _WIDTH**0.5, randn(6, _WIDTH) / 2],
         (1e-5, 1e-4),
         [("cpu", "cpu"), ("cuda", "cuda"), ("triton", "cuda")],
-        lambda name, device: recurrence_backends.load(name).unsupported(
+        lambda name, device: recurrence_backends.BACKENDS[name].unsupported(
             device, torch.float32, _WIDTH
         ),
     )

@@ -21,7 +21,7 @@ from lswm_kernels.autograd import (
     refuse_tangents,
 )
 from lswm_kernels.conv import backends, taps
-from lswm_kernels.conv.backends.contract import Backend, Call, Gradients
+from lswm_kernels.conv.backends.contract import Call, Gradients, Sweeps
 from lswm_kernels.conv.in_place import gradient_place
 from lswm_kernels.conv.layouts import empty_rows, is_channel_last
 from lswm_kernels.tensors import refuse_capture
@@ -82,8 +82,8 @@ def refuse_capture_of(resets: Tensor | None, device: torch.device) -> None:
         )
 
 
-def _choose(backend: str | None, u: Tensor) -> Backend:
-    return backends.BACKENDS[backends.choose(backend, u.device, u.dtype, u.shape[2])]
+def _choose(backend: str | None, u: Tensor) -> Sweeps:
+    return backends.select(backend, u.device, u.dtype, u.shape[2])
 
 
 def _empty_row_gradients(

@@ -2,18 +2,19 @@
 
 Shapes: B rows, T steps, H heads of width d, and D = H·d; all are at least 1.
 
-    x, y, dy, dx   [B, T, D]      the backend's operand dtype
-    saved          [B, T, S]      that dtype; the backend chooses S, and what a step holds
+    y, dy          [B, T, D]      the operands' dtype
+    x, dx          [B, T, D]      that dtype; with `input_scale`, also fp32 beside 16 bits
+    saved          [B, T, S]      the operands' dtype; S = 8·D, in an order of the backend's choice
     control        [B, T]         uint8 `Control` values; None means RUN throughout
-    weight         [H, 6, d, d]   that dtype, or fp32 beside 16-bit x; contiguous
+    weight         [H, 6, d, d]   that dtype, or fp32 beside 16 bits; contiguous
     bias           [H, 6, d]      the state's dtype; contiguous
     state, dstate  [B, 5, D]      h, c, q, k, v in fp32 (fp64 for fp64 x); contiguous
-    input_scale    [2]            the state's dtype; only for `backends.APPLY_SCALES`
+    input_scale    [2]            the state's dtype
     output_gain    []             likewise
 
 With one head, `weight` and `bias` may lack their first axis, so read the sizes from `sizes`.
 
-The first three lines may be slices over rows and steps. Their last stride is 1, and their other
+The first four lines may be slices over rows and steps. Their last stride is 1, and their other
 strides are arbitrary: past 2³¹, or 0 in an input. Only `saved` is sure to be aligned, to the S
 values of a step.
 """
@@ -26,6 +27,8 @@ import torch
 from torch import Tensor
 
 from lswm_kernels.tensors import unit_stride
+
+SAVED_FIELDS = 8  # `Saved` in csrc/common/cell.h
 
 
 class Control(IntEnum):
@@ -70,6 +73,11 @@ class Forward(NamedTuple):
     def sizes(self) -> Sizes:
         return _sizes(self.x, self.weight)
 
+    @property
+    def operand(self) -> Tensor:
+        """A sequence in the operands' dtype. With neither output, x must be one."""
+        return self.y if self.y is not None else self.x if self.saved is None else self.saved
+
     def over(self, steps: slice) -> "Forward":
         """The call with its sequences cut down to these steps."""
         return self._replace(**_sliced(self, steps, "x", "control", "y", "saved"))
@@ -103,6 +111,10 @@ class Backward(NamedTuple):
     def sizes(self) -> Sizes:
         return _sizes(self.saved, self.weight)
 
+    @property
+    def operand(self) -> Tensor:
+        return self.saved
+
     def over(self, steps: slice) -> "Backward":
         """The call with its sequences cut down to these steps."""
         return self._replace(**_sliced(self, steps, "saved", "control", "dy", "dx", "x"))
@@ -123,9 +135,21 @@ class Gradients(NamedTuple):
         return Gradients(earlier.state, earlier.weight + self.weight, earlier.bias + self.bias)
 
 
-def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
+def input_dtype(x: Tensor, operands: torch.dtype, input_scale: Tensor | None) -> torch.dtype:
+    """The dtype in which a call holds x. Rounded before it is limited, x could overflow."""
+    wide = input_scale is not None and x.dtype != operands and operands.itemsize == 2
+    return torch.float32 if wide else operands
+
+
+def as_input(x: Tensor, operands: torch.dtype, input_scale: Tensor | None) -> Tensor:
     """x as a call must hold it."""
-    return unit_stride(x if x.dtype == dtype else x.to(dtype))
+    return unit_stride(x if x.dtype == operands else x.to(input_dtype(x, operands, input_scale)))
+
+
+def empty_saved(x: Tensor, operands: torch.dtype) -> Tensor:
+    """Room for what a backend saves over the steps of x."""
+    rows, steps, features = x.shape
+    return x.new_empty((rows, steps, SAVED_FIELDS * features), dtype=operands)
 
 
 def _sizes(sequence: Tensor, weight: Tensor) -> Sizes:

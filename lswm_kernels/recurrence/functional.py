@@ -37,7 +37,7 @@ def lswm(
         lengths: [B] integers from 0 to T, as a list or on any device. Past its length, a row's
             output is 0 and its state stands still. Padding affects nothing, even if it is NaN.
         resets: [B, T] booleans. Where true, the row takes the default state before that step.
-        backend: "cuda", "triton", "cpu" or "reference". None picks the first that can run the call.
+        backend: "cuda", "triton", "cpu", "torch" or "reference". None picks the fastest.
         parallel: True runs chunks of a long sequence side by side, and None does so where it pays.
         recompute: keep only occasional states, and recompute the rest in the backward.
         grad_clip: clamp the gradient that is carried from step to step to ± this.

@@ -9,12 +9,9 @@ which is g·x for a small x, and has an RMS below L for any x. A limit of 0 mean
 infinite one, which programs exported by release 0.2 hold.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from lswm_kernels._torch_compat import needs_dispatcher
 from lswm_kernels.tensors import widened
 
 # This far above the limit, y depends only on x's direction, to fp64's precision. Larger input is
@@ -24,14 +21,39 @@ _LARGEST = 2.0**30
 
 def scaled_input(x: Tensor, input_scale: Tensor, width: int) -> Tensor:
     """x is [B, T, H·width]. `input_scale` holds g and L."""
-    floor, inverse_square_limit = input_scale.pow(-2).unbind()
-    slope = (inverse_square_limit / width).masked_fill(input_scale[1] == 0, 0)
+    floor, slope = _coefficients(input_scale, width)
     heads = x.unflatten(-1, (-1, width))
-    if needs_dispatcher((x,)):
-        heads = widened(heads) * _shrinkage(heads.detach().abs().amax(-1, keepdim=True), slope)
-        scale = _scale(heads.square().sum(-1, keepdim=True), floor, slope)
-        return (heads * scale).to(x.dtype).flatten(-2)
-    return _InFewPasses.apply(heads, floor, slope)[0].flatten(-2)
+    heads = widened(heads) * _shrinkage(heads.detach().abs().amax(-1, keepdim=True), slope)
+    scale = _scale(heads.square().sum(-1, keepdim=True), floor, slope)
+    return (heads * scale).to(x.dtype).flatten(-2)
+
+
+class Scaled:
+    """The same function and its gradient in fewer passes over x, without autograd."""
+
+    def __init__(self, x: Tensor, input_scale: Tensor, width: int) -> None:
+        floor, self._slope = _coefficients(input_scale, width)
+        heads = x.unflatten(-1, (-1, width))
+        largest = torch.linalg.vector_norm(heads, torch.inf, dim=-1, keepdim=True)
+        shrinkage = _shrinkage(largest, self._slope).to(x.dtype)
+        self._y = heads * shrinkage
+        norm = torch.linalg.vector_norm(self._y, dim=-1, keepdim=True, dtype=floor.dtype)
+        scale = _scale(norm.square_(), floor, self._slope).to(x.dtype)
+        self._y *= scale
+        self.y, self._scale = self._y.flatten(-2).contiguous(), scale * shrinkage
+
+    def backward(self, dy: Tensor, dx: Tensor) -> None:
+        dy = dy.to(dx.dtype).view(self._y.shape)
+        along_y = (dy * self._y).sum(-1, keepdim=True, dtype=self._slope.dtype)
+        along_y = (self._slope * along_y.where(self._slope > 0, 0)).to(dx.dtype)
+        across = torch.addcmul(dy, self._y, along_y, value=-1)
+        torch.mul(across, self._scale, out=dx.view(across.shape))
+
+
+def _coefficients(input_scale: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """`floor` and `slope`, for y = x / √(floor + slope · Σx²)."""
+    floor, inverse_square_limit = input_scale.pow(-2).unbind()
+    return floor, (inverse_square_limit / width).masked_fill(input_scale[1] == 0, 0)
 
 
 def _shrinkage(largest: Tensor, slope: Tensor) -> Tensor:
@@ -42,29 +64,3 @@ def _shrinkage(largest: Tensor, slope: Tensor) -> Tensor:
 def _scale(sum_of_squares: Tensor, floor: Tensor, slope: Tensor) -> Tensor:
     # With no limit the sum may have overflowed, and 0 · inf would be NaN.
     return (floor + slope * sum_of_squares.where(slope > 0, 0)).rsqrt()
-
-
-class _InFewPasses(torch.autograd.Function):
-    """y = x / √(floor + slope · Σx²), in fewer passes over x than autograd would take.
-
-    It keeps y, which `recompute` keeps anyway. The scale is an output too, so that the backward can
-    itself be differentiated.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, floor: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
-        largest = torch.linalg.vector_norm(x, torch.inf, dim=-1, keepdim=True)
-        shrinkage = _shrinkage(largest, slope).to(x.dtype)
-        y = x * shrinkage
-        norm = torch.linalg.vector_norm(y, dim=-1, keepdim=True, dtype=slope.dtype)
-        scale = _scale(norm.square_(), floor, slope).to(x.dtype)
-        y *= scale
-        scale *= shrinkage
-        ctx.save_for_backward(y, scale, slope)
-        return y, scale
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor, dscale: Tensor) -> tuple[Tensor, None, None]:
-        y, scale, slope = ctx.saved_tensors
-        along_y = torch.linalg.vecdot(dy, y)[..., None] + dscale * scale
-        return torch.addcmul(dy, y, slope * along_y, value=-1).mul_(scale), None, None

@@ -1,10 +1,22 @@
 """What a GPU offers a launch plan. Plans see only this, so they can be tested anywhere."""
 
+import ctypes
 import functools
-from dataclasses import dataclass
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+
+from lswm_kernels._torch_compat import extension_path, sm_carveout
+from lswm_kernels.runtime import switches
+
+_NCCL_BLOCKS = 32  # each takes an SM; NCCL_MAX_CTAS overrides this
+_CUDA_COOPERATIVE_LAUNCH, _HIP_COOPERATIVE_LAUNCH = 95, 10  # numbers of device attributes
 
 
 @dataclass(frozen=True)
@@ -13,6 +25,8 @@ class GpuLimits:
     multiprocessors: int
     shared_memory: int  # the most bytes that one block may ask for
     l2_cache: int  # bytes
+    cooperative: bool = True  # whether a launch can promise to run all of its blocks at once
+    identity: str = ""  # the model and its driver, under which verdicts and timings are stored
 
 
 class MissingSoftware(str):
@@ -33,7 +47,25 @@ def gpu_limits(device: torch.device) -> GpuLimits | None:
         arch, shared_memory = gpu.gcnArchName.split(":")[0], gpu.shared_memory_per_block
     else:
         arch, shared_memory = 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
-    return GpuLimits(arch, gpu.multi_processor_count, shared_memory, gpu.L2_cache_size)
+    cooperative, driver = _ask_driver(device.index or 0)
+    sizes = gpu.multi_processor_count, shared_memory, gpu.L2_cache_size
+    return GpuLimits(arch, *sizes, cooperative, f"{gpu.name}, driver {driver}")
+
+
+def _ask_driver(index: int) -> tuple[bool, str]:
+    """What torch does not report: whether the device has cooperative launches, and the driver."""
+    cooperative, version = ctypes.c_int(), ctypes.c_int()
+    if torch.version.hip:
+        hip, module = ctypes.CDLL(extension_path()), "amdgpu"
+        hip.hipDeviceGetAttribute(ctypes.byref(cooperative), _HIP_COOPERATIVE_LAUNCH, index)
+        hip.hipDriverGetVersion(ctypes.byref(version))
+    else:
+        cuda, module = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"), "nvidia"
+        cuda.cuDeviceGetAttribute(ctypes.byref(cooperative), _CUDA_COOPERATIVE_LAUNCH, index)
+        cuda.cuDriverGetVersion(ctypes.byref(version))
+    # That version is the API's, which many releases of the kernel's module share.
+    releases = [file.read_text().strip() for file in Path("/sys/module", module).glob("version")]
+    return bool(cooperative.value), " ".join([*releases, f"(API {version.value})"])
 
 
 def limits_of(device: torch.device) -> GpuLimits:
@@ -42,6 +74,28 @@ def limits_of(device: torch.device) -> GpuLimits:
     if limits is None:
         raise ValueError(f"{device} is not a GPU")
     return limits
+
+
+def share_of(device: torch.device, fits: Callable[[GpuLimits], object]) -> GpuLimits:
+    """The part of a GPU that a kernel may plan for, if it keeps its SMs for a whole sequence.
+
+    SMs that the user has set aside are always left out. Otherwise, among several processes, those
+    that NCCL needs are left out, provided that the kernel `fits` the rest.
+    """
+    whole, cooperative = limits_of(device), switches.cooperative_launches()
+    asked = [n for n in (switches.spare_multiprocessors(), sm_carveout()) if n is not None]
+    if not asked and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        blocks = os.environ.get("NCCL_MAX_CTAS", "")
+        spare = int(blocks) if blocks.isdecimal() else min(_NCCL_BLOCKS, whole.multiprocessors // 4)
+        if fits(beside_nccl := _reduced(whole, spare, cooperative)):
+            return beside_nccl
+    return _reduced(whole, max([0, *asked]), cooperative)
+
+
+@functools.cache
+def _reduced(limits: GpuLimits, spare: int, cooperative: bool) -> GpuLimits:
+    left = max(1, limits.multiprocessors - spare)
+    return replace(limits, multiprocessors=left, cooperative=cooperative and limits.cooperative)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -55,3 +109,13 @@ def is_capturing(device: torch.device) -> bool:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def seconds(run: Callable[[], object], repeats: int, device: torch.device) -> float:
+    """The mean time of a call, until the device has finished it."""
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    synchronize(device)
+    return (time.perf_counter() - start) / repeats

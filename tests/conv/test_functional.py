@@ -60,8 +60,8 @@ def test_the_default_backend_takes_any_call():
     assert backends.choose(None, torch.device("mps"), torch.float32, 8) == "torch"
     with emulate():
         assert backends.choose(None, CPU, torch.bfloat16, 2**22) == "cuda"
-        assert backends.choose(None, CPU, torch.bfloat16, 2**22 + 1) == "cpu"
-        assert backends.choose(None, CPU, torch.float64, 8) == "cpu"
+        assert backends.choose(None, CPU, torch.bfloat16, 2**22 + 1) == "torch"
+        assert backends.choose(None, CPU, torch.float64, 8) == "torch"
 
 
 def test_cuda_states_its_limits_before_it_launches():

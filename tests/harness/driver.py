@@ -20,7 +20,7 @@ FIRST_CONTEXT = 100  # plus the device's index
 # The numbers of cuda.h.
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, UNSUPPORTED_IN_CAPTURE = 1, 2, 201, 900
 MOST_THREADS, MOST_SHARED, LARGE_CLUSTERS, SHARED_OPT_IN = 0, 8, 14, 97
-COOPERATIVE, CLUSTER_SHAPE, RELAXED_CAPTURE = 2, 4, 2
+COOPERATIVE, CLUSTER_SHAPE, RELAXED_CAPTURE, HAS_COOPERATIVE_LAUNCH = 2, 4, 2, 95
 
 
 class Driver:
@@ -33,7 +33,7 @@ class Driver:
             failing,
             capturing,
         )
-        self.contexts, self.capture_mode = [context], 0
+        self.contexts, self.capture_mode, self.cooperative = [context], 0, True
         self.calls, self.functions, self.launches, self.parameter_sizes = [], [], [], []
         Driver.latest = self
 
@@ -104,7 +104,8 @@ class Driver:
         _put(value, self.functions[handle - 1].get(_int(name), 0), c_int)
 
     def cuDeviceGetAttribute(self, value, name):
-        _put(value, self.shared if _int(name) == SHARED_OPT_IN else 0, c_int)
+        known = {SHARED_OPT_IN: self.shared, HAS_COOPERATIVE_LAUNCH: self.cooperative}
+        _put(value, known.get(_int(name), 0), c_int)
 
 
 _ERROR_TEXT = ctypes.create_string_buffer(b"the driver's own words")

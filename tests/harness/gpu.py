@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
+import os
 import struct
+import uuid
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import pytest
 import torch
 
-from lswm_kernels.runtime import devices
+from lswm_kernels.runtime import devices, self_test
 from lswm_kernels.runtime.cuda import compiler, driver
 from lswm_kernels.runtime.cuda.kernel import Parameters
 from tests.harness.executor.launch import Program
@@ -24,6 +26,7 @@ pytest.importorskip("cuda.bindings.nvrtc")
 from tests.harness import triton_compiler  # noqa: E402
 
 _program = functools.cache(Program)
+_identity = functools.cache(lambda edit: str(uuid.uuid4()))
 _cuda_ptx = functools.cache(lambda kernel, arch: compiler.ptx(kernel, arch).decode().rstrip("\0"))
 
 
@@ -34,6 +37,7 @@ class Gpu:
     count_bank_conflicts: bool
     edit: Callable[[str], str]  # of each kernel's PTX
     launches: list = field(default_factory=list)  # (kernel, blocks)
+    trial_launches: list = field(default_factory=list)  # the self-test's are kept apart
     bank_conflicts: Counter = field(default_factory=Counter)  # replays, by instruction
 
     @property
@@ -80,11 +84,12 @@ class Gpu:
             and (shared <= self.limits.shared_memory or isinstance(self.limits.arch, str))
         ):
             raise ExecutionError(f"{self.limits} cannot launch {blocks} blocks of {kernel}")
-        self.launches.append((kernel, blocks))
+        launches = self.trial_launches if self_test._in_trial else self.launches
+        launches.append((kernel, blocks))
         program.run(
             *(parameters, _tensors(arguments), blocks, threads, shared, cluster),
             cooperative=cooperative,
-            seed=1000 * self.seed + len(self.launches),
+            seed=1000 * self.seed + len(launches),
             report_conflicts=self._note_conflicts if self.count_bank_conflicts else None,
         )
 
@@ -94,15 +99,24 @@ class Gpu:
 
 @contextlib.contextmanager
 def emulate(limits=H100, seed=0, *, count_bank_conflicts=False, edit=str):
-    """Within this, the CUDA and Triton backends take CPU tensors. Yields the `Gpu`."""
+    """Within this, the CUDA and Triton backends take CPU tensors. Yields the `Gpu`.
+
+    The self-test is off, unless LSWM_KERNELS_SELF_TEST is set.
+    """
+    if edit is not str:  # a verdict on other PTX says nothing about this
+        limits = replace(limits, identity=_identity(edit))
+    mode = os.environ.get("LSWM_KERNELS_SELF_TEST", "0")
     gpu = Gpu(limits, seed, count_bank_conflicts, edit)
     with (
         mock.patch.object(driver, "missing_software", lambda: None),
-        mock.patch.object(driver, "resident_clusters", lambda *_: resident_clusters(limits)),
+        mock.patch.object(
+            driver, "resident_clusters", lambda kernel, _: resident_clusters(limits, kernel.cluster)
+        ),
         mock.patch.object(driver, "launch", gpu.launch_cuda),
         triton_compiler.intercept(
             limits, gpu.arch, gpu.launch_triton, ptx_options="-O0"
         ),  # only the PTX runs
+        mock.patch.dict(os.environ, LSWM_KERNELS_SELF_TEST=mode),
     ):
         yield gpu
 

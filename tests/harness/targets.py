@@ -14,6 +14,7 @@ MI300X = GpuLimits("gfx942", 304, 64 * KIB, 4 * MIB)
 NVIDIA = (A100, RTX_4090, H100, B200, RTX_5090)
 
 
-def resident_clusters(limits):
-    """Of 12 or 16 blocks: one in each group of 18 multiprocessors."""
-    return limits.multiprocessors // 18
+def resident_clusters(limits, blocks=16):
+    """A cluster lies within one group of multiprocessors, and a group has up to 18."""
+    groups, rest = divmod(limits.multiprocessors, 18)
+    return groups * (18 // blocks) + rest // blocks

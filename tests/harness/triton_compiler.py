@@ -1,6 +1,7 @@
 """Compiles what the real launch code would run on a target, with no GPU and no driver."""
 
 import contextlib
+import os
 from dataclasses import dataclass
 from unittest import mock
 
@@ -57,6 +58,7 @@ def intercept(limits, arch, launch, **options):
         mock.patch.object(devices, "gpu_limits", lambda device: limits),
         mock.patch.object(triton.runtime.driver, "_active", _Driver(arch)),
         mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.dict(os.environ, LSWM_KERNELS_SELF_TEST="0"),  # it needs kernels that run
     ):
         yield
 

@@ -8,6 +8,7 @@ from tests.harness.gpu import emulate
 from tests.recurrence.problems import Backend
 
 CPU = pytest.param(Backend("cpu"), id="cpu")
+TORCH = pytest.param(Backend("torch"), id="torch")
 REFERENCE = pytest.param(Backend("reference"), id="reference")
 EMULATED = [
     pytest.param(Backend(name, emulated=True), id=f"{name}-emulated", marks=pytest.mark.emulated)
@@ -32,7 +33,7 @@ def backend_fixture(name, params):
     return fixture
 
 
-backend = backend_fixture("backend", [CPU, *EMULATED, *ON_GPU])
+backend = backend_fixture("backend", [CPU, TORCH, *EMULATED, *ON_GPU])
 # For long sequences, and for what is written once above the backends.
 native = backend_fixture("native", [CPU, *ON_GPU])
 native_or_reference = backend_fixture("native_or_reference", [REFERENCE, CPU, *ON_GPU])

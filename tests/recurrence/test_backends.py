@@ -23,7 +23,7 @@ each_dtype = pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
 
 
 def skip_unless_supported(backend, width, dtype=torch.float32):
-    if reason := backends.load(backend.name).unsupported(
+    if reason := backends.BACKENDS[backend.name].unsupported(
         torch.device(backend.device), dtype, width
     ):
         pytest.skip(reason)

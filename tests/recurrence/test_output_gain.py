@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pack_sequence
 from lswm_kernels import LSWM, LSWMEncoder, parallel_reports
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.init import INITS, output_gain
+from tests.harness.gpu import emulate
 
 GAIN = 3
 
@@ -95,3 +96,20 @@ def test_a_cpu_makes_no_extra_pass_over_the_sequence(options):
 
     with_gain, without = map(passes, twins(4, **options))
     assert with_gain == without != []
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("recompute", [False, True])
+def test_under_autocast_the_input_is_limited_before_it_is_rounded(recompute):
+    layer, x = LSWM(24, recompute=recompute), 1e6 * torch.randn(2, 3, 24)
+    dy = torch.randn_like(x)
+
+    def results(x):
+        y, _ = layer(x.requires_grad_(), lengths=[3, 2])
+        return y, *torch.autograd.grad(y, [x, *layer.parameters()], dy.to(y.dtype))
+
+    with emulate() as gpu, torch.autocast("cpu", torch.float16):
+        found = results(x)
+    assert found[0].dtype == torch.float16 and gpu.launches
+    layer.double().backend = "reference"
+    assert max(map(relative_error, found, results(x.detach().double()))) < 3e-3

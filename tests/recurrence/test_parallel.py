@@ -24,8 +24,8 @@ def room(monkeypatch):
     """Sets how many rows a device is said to run at once, so that no test depends on that."""
 
     def set_room(rows):
-        for name in backends.NAMES:
-            monkeypatch.setattr(backends.load(name), "concurrent_rows", lambda *shape: rows)
+        for name in backends.BACKENDS:
+            monkeypatch.setattr(backends.BACKENDS[name], "concurrent_rows", lambda *shape: rows)
 
     set_room(8)
     return set_room

@@ -8,7 +8,8 @@ from unittest import mock
 
 import pytest
 
-from lswm_kernels.runtime.cuda import CudaError, Kernel, cache, compiler, kernel
+from lswm_kernels.runtime import cache
+from lswm_kernels.runtime.cuda import CudaError, Kernel, compiler, kernel
 
 FILL = Kernel("fill.cu", "fill", (("SCALE", 2),), threads=32)
 

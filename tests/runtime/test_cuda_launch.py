@@ -51,7 +51,7 @@ def resident_clusters(failing):
     driver._function.cache_clear()
     seen = Driver(failing=failing)
     with mock.patch.object(devices, "gpu_limits", lambda device: H100):
-        count = cuda.resident_clusters(example("reverse", cluster=16), torch.device("cuda", 0))
+        count = cuda.resident_clusters(16, torch.device("cuda", 0))
     return count, seen.contexts
 
 

@@ -100,14 +100,16 @@ class Gradients(NamedTuple):
         )
 
 
-class Backend(Protocol):
-    """Each backend is a module with these functions."""
-
-    def unsupported(self, device: torch.device, dtype: torch.dtype, length: int) -> str | None:
-        """Why rows of this length cannot run here, and how to mend that; None if they can."""
-
+class Sweeps(Protocol):
     def forward(self, call: Call, y: Tensor) -> None:
         """Fills `y`."""
 
     def backward(self, call: Call, dy: Tensor, gradients: Gradients) -> None:
         """Fills the wanted gradients, and reads no operand that they do not depend on."""
+
+
+class Backend(Sweeps, Protocol):
+    """Each backend is a module with these functions."""
+
+    def unsupported(self, device: torch.device, dtype: torch.dtype, length: int) -> str | None:
+        """Why rows of this length cannot run here, and how to mend that; None if they can."""

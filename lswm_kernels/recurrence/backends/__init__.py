@@ -1,40 +1,31 @@
-"""The fused backends, by name. Each is a module that follows `contract.Backend`."""
+"""The recurrence's backends. `contract` says what each provides."""
 
-import functools
-import importlib
-from typing import cast
+from typing import Any
 
 import torch
 
 from lswm_kernels import dispatch
+from lswm_kernels.recurrence.backends import gpu, torch_loop
 from lswm_kernels.recurrence.backends.contract import Backend
+from lswm_kernels.recurrence.backends.cpu import backend as cpu
+from lswm_kernels.recurrence.backends.scaling import WithScales
+from lswm_kernels.recurrence.state import state_dtype
+from lswm_kernels.runtime import devices
 
-NAMES = ("cuda", "triton", "cpu")
-FASTEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
-# These take a call's `input_scale` and `output_gain`. For the others, each is a separate pass.
-APPLY_SCALES = ("cpu",)
-
-
-@functools.cache
-def load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}.backend"))
+BACKENDS: dict[str, Any] = {**gpu.KERNELS, "cpu": cpu, dispatch.TORCH: torch_loop}
+_REGISTRY = dispatch.Registry("lswm", BACKENDS, on_gpu=tuple(gpu.KERNELS), torch_is_slow=True)
+CHOICES, choose = _REGISTRY.choices, _REGISTRY.choose
 
 
-@torch.compiler.assume_constant_result
-def choose(requested: str | None, device: torch.device, dtype: torch.dtype, width: int) -> str:
-    """The name of the backend that runs heads of this width."""
-    kind = device.type
-    if kind == "meta":  # only shapes are computed, and those by the op's fake
-        return requested or NAMES[0]
-    return dispatch.choose_backend(
-        "lswm",
-        requested,
-        NAMES,
-        FASTEST_FIRST.get(kind, ()),
-        lambda name: load(name).unsupported(device, dtype, width),
-    )
+def select(requested: str | None, device: torch.device, dtype: torch.dtype, width: int) -> Backend:
+    """`dtype` is the operands'."""
+    names = _REGISTRY.usable(requested, device, dtype, width)
+    if names[0] == "cpu":
+        return cpu
+    return WithScales(gpu.OnGpu(names) if names[0] in gpu.KERNELS else torch_loop, dtype)
 
 
-@torch.compiler.assume_constant_result
-def operand_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
-    return load(name).operand_dtype(dtype)
+def operand_dtype(requested: str | None, device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a call of `dtype` multiplies. A CPU is no faster in 16 bits."""
+    on_cpu = device.type == "cpu" and (requested == "cpu" or devices.gpu_limits(device) is None)
+    return state_dtype(dtype) if on_cpu else dtype

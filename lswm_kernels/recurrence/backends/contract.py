@@ -23,16 +23,11 @@ class Sweeps(Protocol):
 
 
 class Backend(Sweeps, Protocol):
-    """Each backend is a module with these functions."""
+    """What the ops and the schedules ask of a backend.
 
-    def unsupported(self, device: torch.device, dtype: torch.dtype, width: int) -> str | None:
-        """Why heads of this width cannot run here, and how to mend that; None if they can."""
-
-    def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The dtype in which the kernels take input of `dtype`: the same one, or the state's."""
-
-    def saved_size(self, dtype: torch.dtype, heads: int, width: int) -> int:
-        """How many values a row saves at each step. Tracing calls this, so it asks no device."""
+    Each of `BACKENDS` is a module with these functions, and with `unsupported(device, dtype,
+    width)`, which says why such heads cannot run there and how to mend that, or gives None.
+    """
 
     def saved_state(self, saved: Tensor, heads: int, width: int) -> Tensor:
         """[..., S] -> [..., 4, D]: c, q, k and v after the steps that saved these values."""
@@ -41,11 +36,3 @@ class Backend(Sweeps, Protocol):
         self, device: torch.device, dtype: torch.dtype, heads: int, width: int
     ) -> int:
         """How many rows fill the device: beyond this, time grows in proportion to the rows."""
-
-
-def empty_saved(backend: Backend, x: Tensor, weight: Tensor) -> Tensor:
-    """Room for what `backend` saves over the steps of x."""
-    (rows, steps, features), width = x.shape, weight.shape[-1]
-    dtype = backend.operand_dtype(x.dtype)
-    size = backend.saved_size(dtype, features // width if width else 1, width)
-    return x.new_empty((rows, steps, size), dtype=dtype)

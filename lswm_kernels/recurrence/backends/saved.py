@@ -6,16 +6,25 @@ In float16 it holds c's signed square root, since c can pass 65,504; see record.
 import torch
 from torch import Tensor
 
-FIELDS = 8
-
-
-def saved_size(dtype: torch.dtype, heads: int, width: int) -> int:
-    return FIELDS * heads * width
+from lswm_kernels.recurrence.call import SAVED_FIELDS
 
 
 def saved_state(saved: Tensor, heads: int, width: int) -> Tensor:
-    state = saved.unflatten(-1, (-1, FIELDS))[..., :4].mT
-    if saved.dtype == torch.float16:
-        state = state.float()
-        state[..., 0, :] *= state[..., 0, :].abs()
-    return state
+    return decoded(fields_of(saved)[..., :4, :])
+
+
+def fields_of(saved: Tensor) -> Tensor:
+    """[..., S] -> a view [..., 8, D]."""
+    return saved.unflatten(-1, (-1, SAVED_FIELDS)).mT
+
+
+def decoded(fields: Tensor) -> Tensor:
+    """Saved fields [..., n, D], of which c is the first, as the values that they stand for."""
+    if fields.dtype == torch.float16:
+        fields = fields.float()
+        fields[..., 0, :] *= fields[..., 0, :].abs()
+    return fields
+
+
+def encoded_cell(c: Tensor, dtype: torch.dtype) -> Tensor:
+    return c.abs().sqrt_().copysign_(c) if dtype == torch.float16 else c

@@ -36,7 +36,7 @@ class Direction(abc.ABC, Generic[Call]):
         self.backend = backend
         self.call: Call = call
         self.sizes = call.sizes
-        self.dtype: torch.dtype = getattr(call, self._inputs[0]).dtype
+        self.dtype: torch.dtype = call.operand.dtype
 
     def run(self, chunks: Chunks, piece: range, carry: Tensor, write: bool = True) -> Tensor:
         """Takes carry [B, chunks, 5, D] through the steps `piece` of each chunk.

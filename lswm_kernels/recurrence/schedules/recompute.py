@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lswm_kernels.recurrence.backends.contract import Backend, Sweeps, empty_saved
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients, as_operand
+from lswm_kernels.recurrence.backends.contract import Sweeps
+from lswm_kernels.recurrence.call import Backward, Forward, Gradients, as_input, empty_saved
 
 # A checkpoint is 20 bytes a feature, and a step of x at least 2: under a sixth of x in all.
 _SHORTEST_SEGMENT = 64
@@ -32,20 +33,21 @@ def forward(sweeps: Sweeps, call: Forward, checkpoints: Tensor) -> Tensor:
         if index > 0:
             checkpoints[index - 1] = state
         part = call.over(steps)
-        state = sweeps.forward(part._replace(x=as_operand(part.x, call.y.dtype), state=state))
+        x = as_input(part.x, call.y.dtype, call.input_scale)
+        state = sweeps.forward(part._replace(x=x, state=state))
     return state
 
 
-def backward(backend: Backend, sweeps: Sweeps, call: Backward) -> Gradients:
+def backward(sweeps: Sweeps, call: Backward, operands: torch.dtype) -> Gradients:
     """`call.saved` holds the forward's checkpoints, and `call.x` is as the forward got it."""
     x = call.x
     assert x is not None
     segments = list(zip(_segments(x, call.saved), [call.state, *call.saved], strict=True))
     longest = max((x[:, steps] for steps, _ in segments), key=Tensor.numel)
-    buffer = empty_saved(backend, longest, call.weight).flatten(0, 1)
+    buffer = empty_saved(longest, operands).flatten(0, 1)
     total = Gradients(call.dstate)
     for steps, state in reversed(segments):
-        part, x_part = call.over(steps), as_operand(x[:, steps], buffer.dtype)
+        part, x_part = call.over(steps), as_input(x[:, steps], operands, call.input_scale)
         saved = buffer[: x_part.shape[:2].numel()].unflatten(0, x_part.shape[:2])
         inputs = (x_part, call.weight, call.bias, state, part.control)
         sweeps.forward(Forward(*inputs, saved=saved, input_scale=call.input_scale))

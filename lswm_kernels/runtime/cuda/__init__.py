@@ -1,13 +1,23 @@
 """Compiles the sources in csrc/cuda at first use, and launches them on torch's current stream."""
 
+import functools
+
 import torch
 
 from lswm_kernels.runtime import devices
-from lswm_kernels.runtime.cuda import driver
+from lswm_kernels.runtime.cuda import compiler, driver
 from lswm_kernels.runtime.cuda.errors import CudaError
 from lswm_kernels.runtime.cuda.kernel import ELEMENTS, Argument, Kernel
 
-__all__ = ["ELEMENTS", "CudaError", "Kernel", "launch", "resident_clusters", "unavailable"]
+__all__ = [
+    "ELEMENTS",
+    "CudaError",
+    "Kernel",
+    "compiler",
+    "launch",
+    "resident_clusters",
+    "unavailable",
+]
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -28,6 +38,12 @@ def launch(kernel: Kernel, device: torch.device, blocks: int, *arguments: Argume
     driver.launch(kernel, device, blocks, arguments)
 
 
-def resident_clusters(kernel: Kernel, device: torch.device) -> int:
-    """How many of the kernel's clusters the device can run at once; 0 if they are too large."""
-    return driver.resident_clusters(kernel, device)
+def resident_clusters(blocks: int, device: torch.device) -> int:
+    """How many clusters of this size run at once, with an SM for each block; 0 if none can."""
+    return driver.resident_clusters(_filling(blocks, devices.limits_of(device)), device)
+
+
+@functools.cache
+def _filling(blocks: int, limits: devices.GpuLimits) -> Kernel:
+    """A kernel that compiles at once, and whose block takes all of an SM's shared memory."""
+    return Kernel("cuda/empty.cu", "empty", (), 256, limits.shared_memory, cluster=blocks)

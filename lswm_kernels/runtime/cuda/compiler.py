@@ -1,9 +1,8 @@
 """From source to an image that the driver loads, through NVRTC. No GPU or toolkit is needed."""
 
-import hashlib
 from typing import Any
 
-from lswm_kernels.runtime.cuda import cache
+from lswm_kernels.runtime import cache
 from lswm_kernels.runtime.cuda.errors import CudaError
 from lswm_kernels.runtime.cuda.kernel import Kernel
 
@@ -29,7 +28,7 @@ def ptx(kernel: Kernel, arch: int) -> bytes:
 def _build(kernel: Kernel, target: str, form: str, *flags: str) -> bytes:
     options = [f"--gpu-architecture={target}", "--std=c++17", *flags, *kernel.macros()]
     files = kernel.files()
-    key = f"{kernel.name}-{hashlib.sha256(repr((version(), options, files)).encode()).hexdigest()}"
+    key = cache.key_of(kernel.name, version(), options, files)
     compiled = cache.read(key)
     if compiled is None:
         compiled = _compile(kernel.source, files, options, form)

@@ -4,17 +4,13 @@ import ctypes
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lswm_kernels.runtime import structs
-
-_PACKAGE = Path(__file__).parents[2]
-# A wheel carries the sources inside the package; a checkout has them beside it.
-SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+from lswm_kernels.runtime.cache import SOURCES
 
 # Each dtype's name in cuda/types.cuh.
 ELEMENTS = {torch.float32: "float", torch.bfloat16: "lswm::bf16", torch.float16: "lswm::f16"}

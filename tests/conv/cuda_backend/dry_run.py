@@ -1,5 +1,6 @@
 """What the CUDA backend would launch for a call of any size, found without memory or a GPU."""
 
+import os
 from unittest import mock
 
 import torch
@@ -23,7 +24,8 @@ def launches(
     def record(kernel, device, blocks, arguments):
         made.append((kernel, blocks, arguments))
 
-    with emulate(limits), mock.patch.object(driver, "launch", record):
+    no_self_test = mock.patch.dict(os.environ, LSWM_KERNELS_SELF_TEST="0")
+    with no_self_test, emulate(limits), mock.patch.object(driver, "launch", record):
         backend.forward(Call(*tensors, circular, resets), rows)
         backend.backward(Call(*tensors, circular, resets), rows, Gradients(*tensors))
     return made

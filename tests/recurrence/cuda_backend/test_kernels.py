@@ -5,9 +5,8 @@ import torch
 from torch import bfloat16, float16, float32
 
 from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence.backends.contract import empty_saved
 from lswm_kernels.recurrence.backends.cuda import backend as cuda
-from lswm_kernels.recurrence.call import Backward, Control, Forward
+from lswm_kernels.recurrence.call import Backward, Control, Forward, empty_saved
 from tests.harness.gpu import emulate
 from tests.harness.targets import A100, H100, NVIDIA, RTX_4090
 from tests.recurrence.cuda_backend.variants import Variant, variants
@@ -86,6 +85,21 @@ def test_odd_width_with_heads_and_every_option(running, variant):
         problem.check(backend)
 
 
+@pytest.mark.parametrize(
+    ("variant", "plan"),
+    [
+        (Variant(H100, bfloat16, 128, 3, 18), "cluster4x1"),
+        (Variant(H100, float16, 128, 7, 10), "cluster4x4"),
+        (Variant(H100, bfloat16, 256, 5, 8), "grid32x8"),
+    ],
+    ids=str,
+)
+def test_plans_that_only_a_measurement_chooses(running, monkeypatch, variant, plan):
+    monkeypatch.setenv("LSWM_KERNELS_PLAN", f"lswm:cuda:{plan}")
+    with running(variant) as backend:
+        problem_for(variant, 6).check(backend)
+
+
 @pytest.mark.parametrize("variant", [HEADLINE, FULL, NARROW_FP32, CLUSTERED_FP32, TURNS], ids=str)
 def test_a_bad_row_spoils_no_other_in_its_team(running, variant):
     problem = problem_for(variant, 2)
@@ -150,7 +164,7 @@ def test_fp32_with_states_and_weights_beyond_f16(running, cell, weight):
 
 def sweep_forward(problem, control=None, y=None, saved=None):
     y = torch.empty_like(problem.x) if y is None else y
-    saved = empty_saved(cuda, problem.x, problem.weight) if saved is None else saved
+    saved = empty_saved(problem.x, problem.x.dtype) if saved is None else saved
     weight, bias, state = problem.weight[None], problem.bias[None], torch.stack(problem.state, 1)
     state = cuda.forward(Forward(problem.x, weight, bias.float(), state, control, y, saved))
     return {"y": y, "saved": saved, "state": state}

@@ -132,7 +132,7 @@ def test_concurrent_rows_fill_most_of_the_gpu_at_once(limits, width):
 )
 def test_what_is_not_covered_falls_to_triton(monkeypatch, limits, dtype, width, reason):
     pytest.importorskip("triton")
-    monkeypatch.setattr(backends.load("triton"), "unsupported", lambda *arguments: None)
+    monkeypatch.setattr(backends.BACKENDS["triton"], "unsupported", lambda *arguments: None)
     with emulate(limits):
         answer = cuda.unsupported(GPU, dtype, width)
         assert answer is None if reason is None else reason in answer

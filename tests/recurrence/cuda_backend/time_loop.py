@@ -22,7 +22,8 @@ def time_loop(kernel, target):
 
 
 def account(dtype, width, rows):
-    clusters = resident_clusters(H100) if plan.large_cluster(H100, dtype, width) else 0
+    blocks = plan.cluster_size(H100, dtype, width)
+    clusters = resident_clusters(H100, blocks) if blocks > 1 else 0
     chosen = plan.plan(H100, dtype, rows, 1, width, clusters)
     layout, waves = chosen.layout, ceil_div(chosen.jobs, chosen.teams)
     sweeps = [kernels.sweep(layout, H100, backward=b, controlled=False) for b in (False, True)]

@@ -29,8 +29,8 @@ class Variant:
 
     @property
     def plan(self):
-        fits = plan.large_cluster(self.limits, self.dtype, self.width) is not None
-        clusters = fits * resident_clusters(self.limits)
+        blocks = plan.cluster_size(self.limits, self.dtype, self.width)
+        clusters = resident_clusters(self.limits, blocks) if blocks > 1 else 0
         return plan.plan(self.limits, self.dtype, self.rows, 1, self.width, clusters)
 
     @property

@@ -1,6 +1,7 @@
 """What reaches the CUDA driver, through Triton's real launcher."""
 
 import contextlib
+import os
 import re
 import struct
 from dataclasses import replace
@@ -56,6 +57,7 @@ def real_launcher(limits):
         mock.patch.object(devices, "gpu_limits", lambda device: limits),
         mock.patch.object(triton.runtime.driver, "_active", gpu),
         mock.patch.object(JITFunction, "run", observed),
+        mock.patch.dict(os.environ, LSWM_KERNELS_SELF_TEST="0"),
     ):
         yield seen.launches
 

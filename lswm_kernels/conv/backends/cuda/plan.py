@@ -54,8 +54,13 @@ class Plan(NamedTuple):
         return self.framing != Framing.CIRCULAR and self.windows.per_row == 1
 
 
-@functools.lru_cache(maxsize=4096)
 def make_plan(problem: Problem, limits: GpuLimits) -> Plan:
+    return next(iter(ranked_plans(problem, limits).values()))
+
+
+@functools.lru_cache(maxsize=4096)
+def ranked_plans(problem: Problem, limits: GpuLimits) -> dict[int, Plan]:
+    """A plan for each `log_size` that can do the job, in the order of their estimated times."""
     if problem.rows > MOST_ROWS:
         raise ValueError(
             f'backend="cuda" takes up to {MOST_ROWS:,} rows for each filter, got {problem.rows:,}'
@@ -67,10 +72,12 @@ def make_plan(problem: Problem, limits: GpuLimits) -> Plan:
         transforms = problem.rows * windows.per_row + 0.5  # the taps go only one way
         return transforms * 2**log_size * _point_cost(log_size, framing, on_chip)
 
-    log_size, framing, windows = min(_candidates(problem), key=cost)
-    log_piece = _log_piece(log_size, problem.backward, limits)
-    groups = _groups(problem, log_size, log_piece, windows.per_row, limits)
-    return Plan(log_size, log_piece, framing, windows, *groups)
+    plans = {}
+    for log_size, framing, windows in sorted(_candidates(problem), key=cost):
+        log_piece = _log_piece(log_size, problem.backward, limits)
+        groups = _groups(problem, log_size, log_piece, windows.per_row, limits)
+        plans[log_size] = Plan(log_size, log_piece, framing, windows, *groups)
+    return plans
 
 
 def _candidates(problem: Problem) -> Iterator[tuple[int, Framing, Windows]]:

@@ -10,11 +10,9 @@ from lswm_kernels.recurrence.backends.cpu.arguments import (
     sequence,
 )
 from lswm_kernels.recurrence.backends.cpu.plan import plan
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients
-from lswm_kernels.recurrence.state import state_dtype
+from lswm_kernels.recurrence.call import SAVED_FIELDS, Backward, Forward, Gradients
 from lswm_kernels.runtime import cpu, structs
 
-_SAVED_FIELDS = 8  # `Saved` in csrc/common/cell.h. Each field holds a step's D features.
 _TILE_ROWS = 6  # of a register tile in csrc/cpu/recurrence/products.h
 
 
@@ -24,17 +22,9 @@ def unsupported(device: torch.device, dtype: torch.dtype, width: int) -> str | N
     return cpu.unavailable()
 
 
-def operand_dtype(dtype: torch.dtype) -> torch.dtype:
-    """A CPU multiplies no faster in 16 bits."""
-    return state_dtype(dtype)
-
-
-def saved_size(dtype: torch.dtype, heads: int, width: int) -> int:
-    return _SAVED_FIELDS * heads * width
-
-
 def saved_state(saved: Tensor, heads: int, width: int) -> Tensor:
-    return saved.unflatten(-1, (_SAVED_FIELDS, -1))[..., :4, :]
+    """Each field holds a step's D features."""
+    return saved.unflatten(-1, (SAVED_FIELDS, -1))[..., :4, :]
 
 
 def concurrent_rows(device: torch.device, dtype: torch.dtype, heads: int, width: int) -> int:

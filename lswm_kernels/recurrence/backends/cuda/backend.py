@@ -1,8 +1,11 @@
 """Turns calls into launches of the kernels in csrc/cuda/recurrence."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from lswm_kernels.recurrence.backends import trial
 from lswm_kernels.recurrence.backends.cuda import kernels, plan
 from lswm_kernels.recurrence.backends.cuda.arguments import (
     BackwardCall,
@@ -14,10 +17,11 @@ from lswm_kernels.recurrence.backends.cuda.arguments import (
     Strides,
     Workspace,
 )
-from lswm_kernels.recurrence.backends.saved import FIELDS, saved_size, saved_state  # noqa: F401
+from lswm_kernels.recurrence.backends.saved import saved_state  # noqa: F401
 from lswm_kernels.recurrence.backends.tape import Tape
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients
-from lswm_kernels.runtime import cuda, devices
+from lswm_kernels.recurrence.call import SAVED_FIELDS, Backward, Forward, Gradients
+from lswm_kernels.recurrence.call import Sizes as CallSizes
+from lswm_kernels.runtime import cuda, devices, self_test
 from lswm_kernels.runtime.counts import ceil_div
 from lswm_kernels.runtime.devices import GpuLimits
 
@@ -30,28 +34,53 @@ def unsupported(device: torch.device, dtype: torch.dtype, width: int) -> str | N
         return reason
     if dtype not in cuda.ELEMENTS:
         return f"it takes float32, bfloat16 and float16, not {dtype}"
-    widest = plan.widest(devices.limits_of(device), dtype)
-    if width > widest:
+    limits = _share(device, dtype, width)
+    if not _holds(limits, device, dtype, width):
+        condition = "" if limits.cooperative else "without cooperative launches, "
         return (
-            f"this GPU holds the weights of {dtype} heads up to width {widest}, not {width}; "
-            'use more heads, or backend="triton"'
+            f"{condition}{limits.multiprocessors} SMs hold the weights of {dtype} heads up to "
+            f'width {plan.widest(limits, dtype)}, not {width}; use more heads, or backend="triton"'
         )
     return None
 
 
 def concurrent_rows(device: torch.device, dtype: torch.dtype, heads: int, width: int) -> int:
-    return plan.concurrent_rows(devices.limits_of(device), dtype, heads, width)
+    limits = _share(device, dtype, width)
+    return plan.concurrent_rows(
+        limits, dtype, heads, width, _clusters(limits, device, dtype, width)
+    )
 
 
-def operand_dtype(dtype: torch.dtype) -> torch.dtype:
-    return dtype
+def plans(call: Forward | Backward) -> dict[str, plan.Plan]:
+    (rows, steps, heads, width), like = call.sizes, call.operand
+    if steps > plan.MOST_STEPS:
+        raise ValueError(
+            f"the CUDA kernels take up to {plan.MOST_STEPS:,} steps a call, not {steps:,}; "
+            "pass the state from one call to the next"
+        )
+    limits = _share(like.device, like.dtype, width)
+    clusters = _clusters(limits, like.device, like.dtype, width)
+    return plan.ranked_plans(limits, like.dtype, rows, heads, width, clusters)
 
 
-def forward(call: Forward) -> Tensor:
-    device = call.x.device
-    limits = devices.limits_of(device)
-    options = {"backward": False, "controlled": call.control is not None}
-    chosen, sizes = _plan(call, call.x, limits, options)
+def _share(device: torch.device, dtype: torch.dtype, width: int) -> GpuLimits:
+    return devices.share_of(device, lambda limits: _holds(limits, device, dtype, width))
+
+
+def _holds(limits: GpuLimits, device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    return width <= plan.widest(limits, dtype) or _clusters(limits, device, dtype, width) > 0
+
+
+def _clusters(limits: GpuLimits, device: torch.device, dtype: torch.dtype, width: int) -> int:
+    """How many of this head's clusters run at once within `limits`; 0 if it takes none."""
+    blocks = plan.cluster_size(limits, dtype, width)
+    if blocks == 1:
+        return 0
+    return min(cuda.resident_clusters(blocks, device), limits.multiprocessors // blocks)
+
+
+def forward(call: Forward, chosen: plan.Plan | None = None) -> Tensor:
+    chosen, sizes, kernel = _prepared(call, chosen)
     arguments = ForwardCall(
         sizes,
         _packed(call.weight, chosen, sizes, transposed=False),
@@ -60,19 +89,15 @@ def forward(call: Forward) -> Tensor:
         control=_control_words(call.control),
         x=_in_whole_words(call.x, sizes.width),
         y=_sequence(call.y, sizes.width),
-        saved=_sequence(call.saved, FIELDS * sizes.width),
+        saved=_sequence(call.saved, SAVED_FIELDS * sizes.width),
         last_state=torch.empty_like(call.state),
     )
-    cuda.launch(kernels.sweep(chosen.layout, limits, **options), device, chosen.blocks, arguments)
+    cuda.launch(kernel, call.x.device, chosen.blocks, arguments)
     return arguments.last_state
 
 
-def backward(call: Backward) -> Gradients:
-    device = call.saved.device
-    limits = devices.limits_of(device)
-    controlled, clipped = call.control is not None, call.grad_clip is not None
-    options = {"backward": True, "controlled": controlled, "clipped": clipped}
-    chosen, sizes = _plan(call, call.saved, limits, options)
+def backward(call: Backward, chosen: plan.Plan | None = None) -> Gradients:
+    chosen, sizes, kernel = _prepared(call, chosen)
     rows, steps, heads, width, *_ = sizes
     planes = tape = None  # [plane, head, row and step, feature]
     if call.parameter_gradients and kernels.fuses_gradients(chosen.layout):
@@ -89,37 +114,68 @@ def backward(call: Backward) -> Gradients:
         first_state=call.state,
         last_gradient=call.dstate,
         control=_control_words(call.control),
-        saved=_sequence(call.saved, FIELDS * width),
+        saved=_sequence(call.saved, SAVED_FIELDS * width),
         dy=_in_whole_words(call.dy, width),
         dx=_sequence(call.dx, width),
         tape=_first_plane(planes, steps),
         plane_stride=0 if planes is None else planes.stride(0) * planes.itemsize,
         first_gradient=torch.empty_like(call.dstate),
     )
-    kernel = kernels.sweep(chosen.layout, limits, **options)
-    cuda.launch(kernel, device, chosen.blocks, arguments, call.clip_limit)
+    cuda.launch(kernel, call.saved.device, chosen.blocks, arguments, call.clip_limit)
     if planes is None:
         return Gradients(arguments.first_gradient)
-    sums = _fused_gradients(call, arguments, limits) if tape is None else tape.gradients(call)
+    sums = _fused_gradients(call, arguments) if tape is None else tape.gradients(call)
     return Gradients(arguments.first_gradient, *sums)
 
 
-def _plan(
-    call: Forward | Backward, like: Tensor, limits: GpuLimits, options: dict[str, bool]
-) -> tuple[plan.Plan, Sizes]:
-    rows, steps, heads, width = call.sizes
-    if steps > plan.MOST_STEPS:
-        raise ValueError(
-            f"the CUDA kernels take up to {plan.MOST_STEPS:,} steps a call, not {steps:,}; "
-            "pass the state from one call to the next"
-        )
-    large, clusters = plan.large_cluster(limits, like.dtype, width), 0
-    # The question costs a compile, so it is asked only where the answer can matter.
-    if large and heads * ceil_div(rows, large.seats) * large.blocks <= limits.multiprocessors:
-        clusters = cuda.resident_clusters(kernels.sweep(large, limits, **options), like.device)
-        clusters = min(clusters, limits.multiprocessors // large.blocks)  # each on its own SMs
-    chosen = plan.plan(limits, like.dtype, rows, heads, width, clusters)
-    return chosen, Sizes(rows, steps, heads, width, chosen.rows_per_turn, chosen.turns, chosen.jobs)
+def _prepared(
+    call: Forward | Backward, chosen: plan.Plan | None
+) -> tuple[plan.Plan, Sizes, cuda.Kernel]:
+    """The plan, which by default is the estimate's, and its sweep's kernel, which is tested."""
+    chosen, device = chosen or next(iter(plans(call).values())), call.operand.device
+    layout, weight_dtype = chosen.layout, call.weight.dtype
+    kernel = kernels.sweep(
+        layout,
+        devices.limits_of(device),
+        backward=isinstance(call, Backward),
+        controlled=call.control is not None,
+        clipped=isinstance(call, Backward) and call.grad_clip is not None,
+    )
+    fused = isinstance(call, Backward) and kernels.fuses_gradients(layout)
+    corners = ceil_div(call.sizes.width, kernels.CORNER) if fused else None  # of gradients.cu
+    self_test.require(
+        device,
+        (kernel, weight_dtype, corners),
+        cuda.compiler.version,
+        lambda: _trial(chosen, kernel, weight_dtype, corners, device),
+    )
+    return chosen, Sizes(*call.sizes, chosen.rows_per_turn, chosen.turns, chosen.jobs), kernel
+
+
+def _trial(
+    chosen: plan.Plan,
+    kernel: cuda.Kernel,
+    weight: torch.dtype,
+    corners: int | None,
+    device: torch.device,
+) -> self_test.Trial:
+    """Each head has a job with every seat and turn taken, and a job with a single row."""
+    layout, options = chosen.layout, dict(kernel.defines)
+    heads, turns = 1 + (layout.blocks <= 4), 1 + layout.takes_turns
+    teams = min(2, chosen.teams) if layout.cooperative else 2 * heads
+    small = plan.Plan(layout, layout.seats, turns, jobs=2 * heads, teams=teams)
+    steps = 3 if layout.cooperative else 6  # once round the rings of prefetched steps
+    width = min(layout.width, corners * kernels.CORNER if corners else layout.width) - 1
+    form = trial.Form(
+        bool(options["BACKWARD"]),
+        layout.dtype,
+        weight,
+        controlled=bool(options["CONTROLLED"]),
+        clipped=bool(options["CLIPPED"]),
+    )
+    sizes = CallSizes(small.rows_per_job + 1, steps, heads, width)
+    sweep: Any = backward if form.backward else forward
+    return trial.trial(form, sizes, device, lambda call: sweep(call, small))
 
 
 def _packed(weight: Tensor, chosen: plan.Plan, sizes: Sizes, *, transposed: bool) -> Workspace:
@@ -142,8 +198,9 @@ def _packed(weight: Tensor, chosen: plan.Plan, sizes: Sizes, *, transposed: bool
     return workspace
 
 
-def _fused_gradients(call: Backward, sweep: BackwardCall, limits: GpuLimits) -> tuple[Tensor, ...]:
+def _fused_gradients(call: Backward, sweep: BackwardCall) -> tuple[Tensor, ...]:
     rows, steps, heads, width, *_ = sweep.sizes
+    limits = _share(call.saved.device, call.saved.dtype, width)
     corners = ceil_div(width, kernels.CORNER)
     # Enough pieces to fill the GPU, but each so long that its sums are small beside its input.
     longest = ceil_div(rows * steps, 4 * kernels.STAGE)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from lswm_kernels.recurrence.backends.cuda.layouts import Defines, GridLayout, Layout
-from lswm_kernels.recurrence.backends.saved import FIELDS
+from lswm_kernels.recurrence.call import SAVED_FIELDS
 from lswm_kernels.runtime.cuda import ELEMENTS, Kernel
 from lswm_kernels.runtime.devices import GpuLimits
 
@@ -120,5 +120,5 @@ def _ring_bytes(layout: Layout, backward: bool, lookahead: int) -> int:
     """The rings in the kernel's `Shared`, which asserts that the total is right."""
     own = layout.features * layout.dtype.itemsize
     record_slots = backward * (lookahead + (not layout.cooperative))
-    control_and_input, records = 4 + max(own, 4), record_slots * FIELDS * own
+    control_and_input, records = 4 + max(own, 4), record_slots * SAVED_FIELDS * own
     return layout.threads * (lookahead * control_and_input + records)

@@ -39,33 +39,55 @@ class Plan:
     def blocks(self) -> int:
         return self.teams * self.layout.blocks
 
+    @property
+    def name(self) -> str:
+        """A cluster's blocks by the rows of its job, or a grid's features a block by its seats."""
+        if isinstance(self.layout, GridLayout):
+            return f"grid{self.layout.block_features}x{self.layout.seats}"
+        return f"cluster{self.layout.blocks}x{self.rows_per_turn}"
+
+
+def plan(
+    limits: GpuLimits, dtype: torch.dtype, rows: int, heads: int, width: int, clusters: int = 0
+) -> Plan:
+    """The estimate's choice."""
+    return next(iter(ranked_plans(limits, dtype, rows, heads, width, clusters).values()))
+
 
 @functools.lru_cache(maxsize=1024)
-def plan(
-    limits: GpuLimits,
-    dtype: torch.dtype,
-    rows: int,
-    heads: int,
-    width: int,
-    large_clusters: int = 0,
-) -> Plan:
-    """`large_clusters` is how many teams of `large_cluster` the device can run at once."""
-    if (layout := _small_team(limits, dtype, width, _CLUSTER_SEATS)) is not None:
+def ranked_plans(
+    limits: GpuLimits, dtype: torch.dtype, rows: int, heads: int, width: int, clusters: int = 0
+) -> dict[str, Plan]:
+    """By name: the estimate's choice, and then the plans that are likeliest to beat it.
+
+    `clusters` is how many clusters of `cluster_size` blocks the driver can run at once.
+    """
+    grids = [_on_grid(limits, layout, rows, heads) for layout in _grids(limits, dtype, width)]
+    grids.sort(key=functools.partial(cycles, limits))
+    if (small := _small_team(limits, dtype, width, _CLUSTER_SEATS)) is not None:
         # As few rows as lets all teams run at once, each on SMs of its own.
-        rows_per_job = min(_CLUSTER_SEATS, _spread(rows, heads, _small_teams(limits, layout)))
-        layout = _small_team(limits, dtype, width, rows_per_job)
-    elif heads * ceil_div(rows, _CLUSTER_SEATS) <= large_clusters:
-        # Only in one wave: two take longer than a grid does.
-        layout, rows_per_job = (
-            large_cluster(limits, dtype, width),
-            _spread(rows, heads, large_clusters),
+        fewest = min(_CLUSTER_SEATS, _spread(rows, heads, _small_teams(limits, small, clusters)))
+        first, *fuller = (
+            _on_cluster(_small_team(limits, dtype, width, each) or small, each, rows, heads)
+            for each in (fewest, *(more for more in (2, 4) if fewest < more <= rows))
         )
+        ranked = [first, *_spread_further(limits, first, rows, heads), *fuller[:1]]
+        ranked += [*grids[:1], *fuller[1:], *grids[1:]] if width > 128 else fuller[1:]
+    elif clusters and (large := large_cluster(limits, dtype, width)):
+        rows_per_job = min(_CLUSTER_SEATS, _spread(rows, heads, clusters))
+        clustered = _on_cluster(large, rows_per_job, rows, heads)
+        # Two waves of clusters take longer than a grid does.
+        ranked = grids
+        ranked.insert(0 if clustered.jobs <= clusters else 1, clustered)
     else:
-        plans = [_on_grid(limits, layout, rows, heads) for layout in _grids(limits, dtype, width)]
-        return min(plans, key=functools.partial(cycles, limits))
-    assert layout is not None
-    jobs = heads * ceil_div(rows, rows_per_job)
-    return Plan(layout, rows_per_job, turns=1, jobs=jobs, teams=jobs)
+        ranked = grids
+    return {each.name: each for each in ranked}
+
+
+def cluster_size(limits: GpuLimits, dtype: torch.dtype, width: int) -> int:
+    """The blocks of the cluster that would hold this head; 1 if it would not be on a cluster."""
+    layout = _small_team(limits, dtype, width, 1) or large_cluster(limits, dtype, width)
+    return 1 if layout is None else layout.blocks
 
 
 @functools.cache
@@ -80,17 +102,22 @@ def large_cluster(limits: GpuLimits, dtype: torch.dtype, width: int) -> ClusterL
 
 @functools.cache
 def widest(limits: GpuLimits, dtype: torch.dtype) -> int:
+    """Without a large cluster, which the driver may refuse."""
     width = 256 if _has_clusters(limits) else 128
     while _grids(limits, dtype, width + _WIDTH_UNIT):
         width += _WIDTH_UNIT
     return width
 
 
-def concurrent_rows(limits: GpuLimits, dtype: torch.dtype, heads: int, width: int) -> int:
+def concurrent_rows(
+    limits: GpuLimits, dtype: torch.dtype, heads: int, width: int, clusters: int = 0
+) -> int:
     if (small := _small_team(limits, dtype, width, _CLUSTER_SEATS)) is not None:
-        return _CLUSTER_SEATS * max(1, _small_teams(limits, small) * small.blocks_per_sm // heads)
-    full = plan(limits, dtype, 2**20, heads, width)
-    return full.rows_per_turn * max(1, full.teams // heads)
+        teams = _small_teams(limits, small, clusters) * small.blocks_per_sm
+        return _CLUSTER_SEATS * max(1, teams // heads)
+    full = plan(limits, dtype, 2**20, heads, width, clusters)
+    teams = full.teams if full.layout.cooperative else clusters
+    return full.rows_per_turn * max(1, teams // heads)
 
 
 def cycles(limits: GpuLimits, chosen: Plan) -> float:
@@ -124,17 +151,30 @@ def _small_team(
     return None
 
 
-def _small_teams(limits: GpuLimits, layout: ClusterLayout) -> int:
-    """How many are sure to find SMs of their own."""
-    if layout.blocks <= 2:
-        return limits.multiprocessors // layout.blocks
-    # A cluster lies within one GPC, a group of up to 18 SMs that may have a pair left over.
-    return limits.multiprocessors * 7 // 8 // layout.blocks
+def _small_teams(limits: GpuLimits, layout: ClusterLayout, clusters: int) -> int:
+    """How many find SMs of their own. A cluster lies within one group of SMs, so some go spare."""
+    return clusters or limits.multiprocessors // layout.blocks
+
+
+def _spread_further(limits: GpuLimits, first: Plan, rows: int, heads: int) -> list[Plan]:
+    """Width 128 on a cluster of 4, which by the model is too close to one block to call."""
+    layout = ClusterLayout(first.layout.dtype, 128, octets=1, features=1, blocks=4)
+    rows_per_job = _spread(rows, heads, limits.multiprocessors * 7 // 8 // layout.blocks)
+    if first.layout.width != 128 or first.layout.blocks > 1 or not _has_clusters(limits):
+        return []
+    return [_on_cluster(layout, rows_per_job, rows, heads)] * (rows_per_job <= _CLUSTER_SEATS)
+
+
+def _on_cluster(layout: ClusterLayout, rows_per_job: int, rows: int, heads: int) -> Plan:
+    jobs = heads * ceil_div(rows, rows_per_job)
+    return Plan(layout, rows_per_job, turns=1, jobs=jobs, teams=jobs)
 
 
 @functools.cache
 def _grids(limits: GpuLimits, dtype: torch.dtype, width: int) -> list[GridLayout]:
     """The layouts that keep the weights on chip, with a team whose blocks can all run at once."""
+    if not limits.cooperative:
+        return []
     padded = width + -width % _WIDTH_UNIT
     # Block features and seats. With more values for each thread, the sweeps would spill.
     shapes = [(16, 8), (16, 16), (32, 8), *[(32, 16), (64, 8)] * (dtype != torch.float32)]

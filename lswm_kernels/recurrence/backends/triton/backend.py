@@ -8,16 +8,18 @@ import importlib.util
 import os
 import shutil
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lswm_kernels.recurrence.backends.saved import saved_size, saved_state  # noqa: F401
-from lswm_kernels.recurrence.backends.tape import Tape
+from lswm_kernels.recurrence.backends import trial
+from lswm_kernels.recurrence.backends.saved import saved_state  # noqa: F401
 from lswm_kernels.recurrence.backends.triton import plan
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients
-from lswm_kernels.runtime import devices
+from lswm_kernels.recurrence.call import Backward, Forward, Gradients, Sizes
+from lswm_kernels.runtime import devices, self_test
 
 _AMD_WITH_TF32 = "gfx942"
 _AMD_TOO_OLD = ("gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c")  # the Vega family
@@ -35,63 +37,84 @@ def unsupported(device: torch.device, dtype: torch.dtype, width: int) -> str | N
         return f"Triton needs an AMD GPU of the CDNA or RDNA families, and this is {limits.arch}"
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"it takes float32, bfloat16 or float16, not {dtype}"
-    if not plan.shortlist(*_target(device, dtype), 1, width):
-        return f"a head of width {width} is more than this GPU can hold; use more heads"
+    limits, arithmetic = _target(device, dtype, width)
+    if not plan.shortlist(limits, arithmetic, 1, width):
+        holder = f"{limits.multiprocessors} multiprocessors"
+        if not limits.cooperative:
+            holder = "one multiprocessor, which is all that it gets without cooperative launches,"
+        return f"a head of width {width} is more than {holder} can hold; use more heads"
     return None
 
 
 def concurrent_rows(device: torch.device, dtype: torch.dtype, heads: int, width: int) -> int:
-    return plan.concurrent_rows(*_target(device, dtype), heads, width)
+    return plan.concurrent_rows(*_target(device, dtype, width), heads, width)
 
 
-def operand_dtype(dtype: torch.dtype) -> torch.dtype:
-    return dtype
+def plans(call: Forward | Backward) -> dict[str, plan.Plan]:
+    (rows, _, heads, width), like = call.sizes, call.operand
+    return plan.ranked_plans(*_target(like.device, like.dtype, width), rows, heads, width)
 
 
-def forward(call: Forward) -> Tensor:
-    from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
-    from lswm_kernels.recurrence.backends.triton.launch import sweep
+def forward(call: Forward, chosen: plan.Plan | None = None) -> Tensor:
+    return _sweep(call, chosen)
 
-    _, _, heads, width = call.sizes
-    last_state = torch.empty_like(call.state)
-    sweep(
-        lswm_forward,
-        *_target(call.x.device, call.x.dtype),
-        call.weight.view(heads, 6, width, width),
-        {"x": call.x, "y": call.y},
-        saved=call.saved,
-        control=call.control,
-        bias=call.bias,
-        first_state=call.state,
-        last_state=last_state,
+
+def backward(call: Backward, chosen: plan.Plan | None = None) -> Gradients:
+    return _sweep(call, chosen)
+
+
+def _sweep(call: Forward | Backward, chosen: plan.Plan | None) -> Any:
+    """Runs a plan, which by default is the estimate's."""
+    import triton
+
+    from lswm_kernels.recurrence.backends.triton import launch
+
+    (rows, _, heads, width), like = call.sizes, call.operand
+    limits, arithmetic = _target(like.device, like.dtype, width)
+    plain = launch.is_plain(call)
+    while True:
+        chosen = chosen or plan.plan(limits, arithmetic, rows, heads, width)
+        kernel = _Kernel(
+            isinstance(call, Backward),
+            like.dtype,
+            chosen.tiling,
+            plain and not chosen.tiling.exchanges,
+        )
+        try:
+            make_trial = functools.partial(_trial, kernel, limits, like.device)
+            self_test.require(like.device, kernel, lambda: triton.__version__, make_trial)
+            return launch.sweep(call, limits, chosen, kernel.plain)
+        except triton.OutOfResources:
+            # Another release of Triton may need more shared memory than the plan allows for.
+            limits, chosen = replace(limits, shared_memory=chosen.tiling.shared_memory - 1), None
+            if not plan.shortlist(limits, arithmetic, heads, width):
+                raise
+
+
+class _Kernel(NamedTuple):
+    """All that Triton specialises a sweep on."""
+
+    backward: bool
+    dtype: torch.dtype
+    tiling: plan.Tiling
+    plain: bool
+
+
+def _trial(kernel: _Kernel, limits: devices.GpuLimits, device: torch.device) -> self_test.Trial:
+    """Each head has a full job and a job with a single row, and a team takes several in turn."""
+    from lswm_kernels.recurrence.backends.triton import launch
+
+    tiling = kernel.tiling
+    # The width is an argument of the kernel, so the least that fills a team of two will do.
+    width = max(tiling.features * (1 + tiling.split), tiling.depth if tiling.resident else 0)
+    width, parts = width - (not kernel.plain), tiling.parts(width)
+    small = plan.Plan(tiling, parts, teams=min(2, limits.multiprocessors // parts))
+    options = not kernel.plain
+    form = trial.Form(
+        kernel.backward, kernel.dtype, kernel.dtype, options, options, tiling.arithmetic == "tf32"
     )
-    return last_state
-
-
-def backward(call: Backward) -> Gradients:
-    from lswm_kernels.recurrence.backends.triton.kernels.backward import lswm_backward
-    from lswm_kernels.recurrence.backends.triton.launch import sweep
-
-    rows, _, heads, width = call.sizes
-    first_dstate = torch.empty_like(call.dstate)
-    tape_width = width + -width % 8  # so that the kernel and the GEMMs can move whole vectors
-    tape = Tape(call.saved, heads, tape_width) if call.parameter_gradients else None
-    sweep(
-        lswm_backward,
-        *_target(call.saved.device, call.saved.dtype),
-        call.weight.view(heads, 6, width, width).mT,
-        {"dy": call.dy, "dx": call.dx},
-        saved=call.saved,
-        control=call.control,
-        tape=tape.planes if tape else call.saved.new_empty(0),
-        tape_length=tape.planes.shape[2] if tape else 0,
-        first_state=call.state,
-        first_stack=call.saved.new_empty(rows, call.saved.shape[2]),
-        last_dstate=call.dstate,
-        first_dstate=first_dstate,
-        grad_clip=call.clip_limit,
-    )
-    return Gradients(first_dstate, *(tape.gradients(call) if tape else ()))
+    sizes = Sizes(tiling.rows + 1, steps=3, heads=2, width=width)
+    return trial.trial(form, sizes, device, lambda c: launch.sweep(c, limits, small, kernel.plain))
 
 
 @functools.cache
@@ -106,10 +129,14 @@ def _missing_software() -> str | None:
     return None
 
 
-def _target(device: torch.device, dtype: torch.dtype) -> tuple[devices.GpuLimits, plan.Arithmetic]:
-    limits = devices.limits_of(device)
-    if dtype != torch.float32:
-        return limits, "16-bit"
-    has_tf32 = isinstance(limits.arch, int) or limits.arch == _AMD_WITH_TF32
-    wants_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return limits, "tf32" if has_tf32 and wants_tf32 else "fp32"
+def _target(
+    device: torch.device, dtype: torch.dtype, width: int
+) -> tuple[devices.GpuLimits, plan.Arithmetic]:
+    arithmetic: plan.Arithmetic = "16-bit"
+    if dtype == torch.float32:
+        arch = devices.limits_of(device).arch
+        has_tf32 = isinstance(arch, int) or arch == _AMD_WITH_TF32
+        wants_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        arithmetic = "tf32" if has_tf32 and wants_tf32 else "fp32"
+    limits = devices.share_of(device, lambda limits: plan.shortlist(limits, arithmetic, 1, width))
+    return limits, arithmetic

@@ -1,64 +1,81 @@
-"""What the launches of the two sweeps share."""
+"""Turns a call and its plan into the launch of a Triton kernel."""
 
-import dataclasses
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton import OutOfResources
 
 from lswm_kernels._torch_compat import assert_on_device
+from lswm_kernels.recurrence.backends.tape import Tape
 from lswm_kernels.recurrence.backends.triton.kernels import barrier, tiles
-from lswm_kernels.recurrence.backends.triton.plan import Arithmetic, Plan, Tiling, plan, shortlist
+from lswm_kernels.recurrence.backends.triton.kernels.backward import lswm_backward
+from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
+from lswm_kernels.recurrence.backends.triton.plan import Plan, Tiling
+from lswm_kernels.recurrence.call import Backward, Forward, Gradients
 from lswm_kernels.runtime.devices import GpuLimits
 
 # Left to itself, ptxas may settle for 64 registers, or move loads up until it spills.
 _PTXAS_OPTIONS = {"maxnreg": 255, "ptx_options": "--register-usage-level=0"}
 
 
-def sweep(
-    kernel: Any,
-    limits: GpuLimits,
-    arithmetic: Arithmetic,
-    weight: Tensor,
-    features: dict[str, Tensor | None],
-    *,
-    saved: Tensor | None,
-    control: Tensor | None,
-    **arguments: Any,
-) -> None:
-    """Plans and launches a kernel. `features` holds x and y, or dy and dx, by name.
+def is_plain(call: Forward | Backward) -> bool:
+    """Whether the call has aligned sequences and no options.
 
     A tiling has one kernel for all widths, strides and options. Only where a head stays on chip
-    is a step short enough to deserve a second, the plain one: for aligned sequences and no options.
+    is a step short enough to deserve a second kernel, for plain calls.
     """
-    like = features["x"] if saved is None else saved
-    assert like is not None
-    (batch, steps, _), (heads, _, width, _) = like.shape, weight.shape
-    has_options = control is not None or arguments.get("grad_clip", math.inf) != math.inf
-    may_be_plain = not has_options and _aligned(width, features.values())
-    arguments |= {"batch": batch, "steps": steps, "heads": heads}
-    arguments |= _with_strides("saved", saved, 8, like, like.dtype)
-    arguments |= _with_strides("control", control, 1, like, torch.uint8)
-    while True:
-        chosen = plan(limits, arithmetic, batch, heads, width)
-        plain = may_be_plain and not chosen.tiling.exchanges
-        # The kernel multiplies these by the unit again, which shows Triton that it can vectorise.
-        unit = tiles.unit(plain)
-        arguments |= {"width": width // unit, "PLAIN": plain}
-        for name, sequence in features.items():
-            arguments |= _with_strides(name, sequence, unit, like, like.dtype)
-        try:
-            with torch.cuda.device_of(like):
-                padded = _padded(weight, like.dtype, chosen.tiling)
-                return _launch(kernel, limits, chosen, padded, arguments)
-        except OutOfResources:
-            # Another release of Triton may need more shared memory than the plan allows for.
-            limits = dataclasses.replace(limits, shared_memory=chosen.tiling.shared_memory - 1)
-            if not shortlist(limits, arithmetic, heads, width):
-                raise
+    if call.control is not None or (isinstance(call, Backward) and call.grad_clip is not None):
+        return False
+    given = [sequence for sequence in _features(call).values() if sequence is not None]
+    strides = [stride for sequence in given for stride in sequence.stride()[:2]]
+    aligned = all(sequence.data_ptr() % 16 == 0 for sequence in given)
+    return aligned and math.gcd(call.sizes.width, *strides) % 8 == 0
+
+
+def sweep(call: Forward | Backward, limits: GpuLimits, chosen: Plan, plain: bool) -> Any:
+    """Returns what the backend's `forward` or `backward` does."""
+    (rows, steps, heads, width), like = call.sizes, call.operand
+    # The kernel multiplies by the unit again, which shows Triton that it can vectorise.
+    unit = tiles.unit(plain)
+    arguments: dict[str, Any] = {
+        "batch": rows,
+        "steps": steps,
+        "heads": heads,
+        "width": width // unit,
+    }
+    arguments |= {"first_state": call.state, "PLAIN": plain}
+    arguments |= _with_strides("saved", call.saved, 8, like, like.dtype)
+    arguments |= _with_strides("control", call.control, 1, like, torch.uint8)
+    for name, sequence in _features(call).items():
+        arguments |= _with_strides(name, sequence, unit, like, like.dtype)
+    weight, end = call.weight.view(heads, 6, width, width), torch.empty_like(call.state)
+    with torch.cuda.device_of(like):
+        if isinstance(call, Forward):
+            arguments |= {"bias": call.bias, "last_state": end}
+            _launch(
+                lswm_forward, limits, chosen, _padded(weight, like.dtype, chosen.tiling), arguments
+            )
+            return end
+        tape_width = width + -width % 8  # so that the kernel and the GEMMs can move whole vectors
+        tape = Tape(call.saved, heads, tape_width) if call.parameter_gradients else None
+        arguments |= {
+            "tape": tape.planes if tape else like.new_empty(0),
+            "tape_length": tape.planes.shape[2] if tape else 0,
+            "first_stack": like.new_empty(rows, like.shape[2]),
+            "last_dstate": call.dstate,
+            "first_dstate": end,
+            "grad_clip": call.clip_limit,
+        }
+        transposed = _padded(weight.mT, like.dtype, chosen.tiling)
+        _launch(lswm_backward, limits, chosen, transposed, arguments)
+    return Gradients(end, *(tape.gradients(call) if tape else ()))
+
+
+def _features(call: Forward | Backward) -> dict[str, Tensor | None]:
+    if isinstance(call, Forward):
+        return {"x": call.x, "y": call.y}
+    return {"dy": call.dy, "dx": call.dx}
 
 
 def _launch(
@@ -91,12 +108,6 @@ def _launch(
             counters.max() < barrier.ABANDONED.value,
             "lswm: a Triton program gave up waiting for its team, so the results are invalid",
         )
-
-
-def _aligned(width: int, sequences: Iterable[Tensor | None]) -> bool:
-    given = [sequence for sequence in sequences if sequence is not None]
-    strides = [stride for sequence in given for stride in sequence.stride()[:2]]
-    return math.gcd(width, *strides) % 8 == 0 and all(s.data_ptr() % 16 == 0 for s in given)
 
 
 def _with_strides(

@@ -45,6 +45,10 @@ class Tiling:
         return ceil_div(width, unit) * unit
 
     @property
+    def name(self) -> str:
+        return f"{'resident' if self.resident else 'streamed'}{self.features}x{self.rows}"
+
+    @property
     def exchanges(self) -> bool:
         """Whether the operands pass through global memory on their way to a product."""
         return self.split or not self.resident
@@ -101,7 +105,24 @@ class Plan:
 
 @functools.lru_cache(maxsize=1024)
 def plan(limits: GpuLimits, arithmetic: Arithmetic, batch: int, heads: int, width: int) -> Plan:
+    """The estimate's choice."""
     tiling = _fastest(limits, shortlist(limits, arithmetic, heads, width), batch, heads, width)
+    return _with_tiling(limits, tiling, batch, heads, width)
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked_plans(
+    limits: GpuLimits, arithmetic: Arithmetic, batch: int, heads: int, width: int
+) -> dict[str, Plan]:
+    """By name: the estimate's choice, and then the others in the order of their estimates."""
+    shape, first = (batch, heads, width), plan(limits, arithmetic, batch, heads, width).tiling
+    tilings = sorted(
+        candidates(limits, arithmetic, width), key=lambda t: _cycles(limits, t, *shape)
+    )
+    return {tiling.name: _with_tiling(limits, tiling, *shape) for tiling in (first, *tilings)}
+
+
+def _with_tiling(limits: GpuLimits, tiling: Tiling, batch: int, heads: int, width: int) -> Plan:
     teams = min(_jobs(tiling, batch, heads), _concurrent_teams(limits, tiling, width))
     return Plan(tiling, tiling.parts(width), teams)
 
@@ -129,7 +150,7 @@ def candidates(limits: GpuLimits, arithmetic: Arithmetic, width: int) -> tuple[T
     tilings = [
         tiling
         for tiling in _tilings(limits, arithmetic, whole)
-        if tiling.parts(width) <= limits.multiprocessors
+        if tiling.parts(width) <= _largest_team(limits)
         and not _needlessly_large(limits, tiling, width)
     ]
     # A head that one program holds on chip needs nothing else, whatever the batch.
@@ -181,6 +202,11 @@ def _pipelines(limits: GpuLimits, tile: Tiling) -> Iterator[Tiling]:
             yield replace(tile, resident=False, depth=depth, stages=stages)
 
 
+def _largest_team(limits: GpuLimits) -> int:
+    """Programs that wait for each other need a cooperative launch."""
+    return limits.multiprocessors if limits.cooperative else 1
+
+
 def _fewest_rows(limits: GpuLimits) -> int:
     """Of one matrix instruction, whose other side is 16 features."""
     return 16 if isinstance(limits.arch, str) else 8
@@ -195,7 +221,7 @@ def _fits_registers(limits: GpuLimits, arithmetic: Arithmetic, features: int, ro
 def _needlessly_large(limits: GpuLimits, tiling: Tiling, width: int) -> bool:
     """In 32 bits a large tile is short of registers, so a head takes one only if it must."""
     large = tiling.itemsize == 4 and tiling.features * tiling.rows > _SMALL_TILE
-    return large and tiling.features * limits.multiprocessors >= 2 * width
+    return large and tiling.features * _largest_team(limits) >= 2 * width
 
 
 def _may_race(limits: GpuLimits, arithmetic: Arithmetic, features: int, rows: int) -> bool:

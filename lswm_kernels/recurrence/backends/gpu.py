@@ -1,0 +1,89 @@
+"""Hands a sweep on a GPU to `dispatch`, which chooses among the backends and their plans.
+
+These backends all save the same values, so a backward need not run where its forward did.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lswm_kernels import dispatch
+from lswm_kernels.recurrence.backends import saved, torch_loop
+from lswm_kernels.recurrence.backends.cuda import backend as cuda
+from lswm_kernels.recurrence.backends.triton import backend as triton
+from lswm_kernels.recurrence.call import Backward, Forward, Gradients
+from lswm_kernels.runtime import devices
+
+KERNELS: dict[str, Any] = {"cuda": cuda, "triton": triton}  # fastest first
+# From this many steps on, the work that is done once a sweep no longer decides among plans.
+_MANY_STEPS, _MOST_TIMED_STEPS = 256, 1024
+
+
+class OnGpu(NamedTuple):
+    """A `Backend` that uses any of the named ones."""
+
+    names: tuple[str, ...]
+
+    def forward(self, call: Forward) -> Tensor:
+        return dispatch.run_on_gpu(_Task("forward", call), self.names)
+
+    def backward(self, call: Backward) -> Gradients:
+        return dispatch.run_on_gpu(_Task("backward", call), self.names)
+
+    def concurrent_rows(
+        self, device: torch.device, dtype: torch.dtype, heads: int, width: int
+    ) -> int:
+        return KERNELS[self.names[0]].concurrent_rows(device, dtype, heads, width)
+
+    def saved_state(self, values: Tensor, heads: int, width: int) -> Tensor:
+        return saved.saved_state(values, heads, width)
+
+
+class _Problem(NamedTuple):
+    direction: str
+    dtype: torch.dtype
+    tf32: bool
+    rows: int
+    steps: int  # rounded up to a power of two, and at most _MANY_STEPS
+    heads: int
+    width: int
+    limits: devices.GpuLimits
+
+    def __str__(self) -> str:
+        dtype = "tf32" if self.tf32 else str(self.dtype).removeprefix("torch.")
+        steps = f"over {self.steps // 2}" if self.steps == _MANY_STEPS else f"up to {self.steps}"
+        return (
+            f"lswm {self.direction}, {dtype}, B = {self.rows}, T {steps}, "
+            f"{self.heads} × width {self.width}"
+        )
+
+
+class _Task:
+    """See `tuning.Task`."""
+
+    operator = "lswm"
+
+    def __init__(self, direction: str, call: Forward | Backward) -> None:
+        (rows, steps, heads, width), dtype = call.sizes, call.operand.dtype
+        self.call, self.device = call, call.operand.device
+        tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        steps = min(_MANY_STEPS, 1 << (steps - 1).bit_length())
+        limits = devices.share_of(self.device, fits=lambda _: True)
+        self.problem = _Problem(direction, dtype, tf32, rows, steps, heads, width, limits)
+
+    def plans(self, backend: str) -> Mapping[str, Any]:
+        return {"loop": None} if backend == dispatch.TORCH else KERNELS[backend].plans(self.call)
+
+    def run(self, backend: str, plan: Any) -> Any:
+        if backend == dispatch.TORCH:
+            return getattr(torch_loop, self.problem.direction)(self.call)
+        return getattr(KERNELS[backend], self.problem.direction)(self.call, plan)
+
+    def timed(self, backend: str, plan: Any) -> Callable[[], object] | None:
+        if backend == dispatch.TORCH:  # it never wins, and would take the longest to time
+            return None
+        sweep = getattr(KERNELS[backend], self.problem.direction)
+        return functools.partial(sweep, self.call.over(slice(_MOST_TIMED_STEPS)), plan)
