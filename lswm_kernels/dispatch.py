@@ -81,7 +81,7 @@ def run_on_gpu(task: tuning.Task, backends: tuple[str, ...]) -> Any:
             return task.run(choice.backend, plans[name])
         except self_test.Failure as failure:
             plan = tuning.full_name(task, choice.backend, name)
-            fault = f"a kernel of {plan} failed its self-test on this GPU ({failure})"
+            fault = f"in {plan}, {failure}"
             if choice.source == "forced" or not others:
                 raise RuntimeError(
                     f'{task.operator} cannot use backend="{choice.backend}": {fault}'

@@ -6,6 +6,7 @@ import json
 import math
 import statistics
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -126,8 +127,8 @@ def _fastest(
     if timing:
         shortlist = _shortlist(task, backends)
         if _measurements is not None or not timings.keys() >= shortlist.keys():
-            fresh = {name: _seconds(run, task.device) for name, run in shortlist.items()}
-            timings |= {name: seconds for name, seconds in fresh.items() if seconds < math.inf}
+            fresh = {name: _seconds(name, run, task.device) for name, run in shortlist.items()}
+            timings |= fresh
             if fresh:
                 cache.write(key, json.dumps(timings).encode())
             if _measurements is not None:
@@ -137,7 +138,7 @@ def _fastest(
         return estimated
     candidates = _candidates(task, backends)
     winner = min((name for name in candidates if name in timings), key=timings.__getitem__)
-    return Choice(*candidates[winner], "measured")
+    return Choice(*candidates[winner], "measured") if timings[winner] < math.inf else estimated
 
 
 def _shortlist(task: Task, backends: tuple[str, ...]) -> dict[str, Callable[[], object]]:
@@ -149,11 +150,14 @@ def _shortlist(task: Task, backends: tuple[str, ...]) -> dict[str, Callable[[], 
     return runs
 
 
-def _seconds(run: Callable[[], object], device: torch.device) -> float:
+def _seconds(name: str, run: Callable[[], object], device: torch.device) -> float:
     """Infinite for a plan that cannot serve the call."""
     try:
         run()  # compiles and tests the kernels
         sample = functools.partial(devices.seconds, run, _CALLS_IN_A_SAMPLE, device)
         return statistics.median(sample() for _ in range(_SAMPLES))
-    except (self_test.Failure, torch.OutOfMemoryError):
-        return math.inf
+    except self_test.Failure as failure:
+        warnings.warn(f"{name} is left out, because {failure}", stacklevel=2)
+    except torch.OutOfMemoryError:
+        pass
+    return math.inf

@@ -9,12 +9,15 @@ from unittest import mock
 import pytest
 import torch
 
+from lswm_kernels.recurrence.backends import trial
+from lswm_kernels.recurrence.backends.triton import backend as triton_backend
+from lswm_kernels.recurrence.backends.triton import plan as triton_plan
 from lswm_kernels.runtime import cuda, devices, self_test
 from lswm_kernels.runtime.cuda import driver
 from tests.conv import problems as conv
 from tests.harness.first_use import launched, miscompiled, new_machine, restart  # noqa: F401
-from tests.harness.gpu import emulate
-from tests.harness.targets import H100
+from tests.harness.gpu import emulate, triton
+from tests.harness.targets import H100, MI300X
 from tests.recurrence import problems as recurrence
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("new_machine")]
@@ -123,13 +126,50 @@ def test_a_fault_in_the_kernel_that_sums_the_weights_gradient_is_found():
         problem.solve(recurrence.Backend("cuda"))
 
 
-def test_a_refused_launch_is_not_remembered_but_a_crash_is(new_machine):  # noqa: F811
-    for error, stored in [(cuda.CudaError("too large"), 0), (torch.AcceleratorError("trap"), 2)]:
-        restart()
-        failing = mock.patch.object(driver, "launch", side_effect=error)
-        with emulate(), failing, pytest.warns(UserWarning, match=str(error)):
-            check("fft_conv", None)
-        assert len([*new_machine.glob("verdict*")]) == stored
+def test_a_refused_launch_is_not_remembered():
+    refused = mock.patch.object(driver, "launch", side_effect=cuda.CudaError("too large"))
+    with emulate(), refused, pytest.warns(UserWarning, match="too large"):
+        check("fft_conv", None)
+    restart()
+    count_launches("fft_conv", "cuda")
+
+
+def test_after_a_crash_the_next_process_avoids_the_kernel():
+    error = cuda.CudaError("CUDA_ERROR_ILLEGAL_ADDRESS")
+    with (
+        emulate(),
+        mock.patch.object(driver, "launch", side_effect=error),
+        mock.patch.object(devices, "synchronize", side_effect=[None, error]),
+        pytest.raises(RuntimeError, match="Start the program again"),
+    ):
+        check("fft_conv", None)
+    restart()
+    with emulate() as gpu, pytest.warns(UserWarning, match="ILLEGAL_ADDRESS"):
+        check("fft_conv", None)
+    assert "cuda:conv_forward" not in launched(gpu)
+
+
+def test_a_kernel_that_triton_cannot_build_gives_way():
+    error = triton.runtime.errors.PTXASError("no such register")
+    with (
+        emulate(replace(MI300X, arch="gfx90a")),
+        mock.patch.object(triton.JITFunction, "run", side_effect=error),
+        pytest.warns(UserWarning, match="no such register"),
+    ):
+        check("lswm", None)
+
+
+@pytest.mark.parametrize("multiprocessors", [132, 14])
+@pytest.mark.parametrize(("arithmetic", "width"), [("16-bit", 192), ("16-bit", 1024), ("fp32", 96)])
+def test_tritons_trials_fit_the_gpu_and_fill_the_pipeline(multiprocessors, arithmetic, width):
+    limits = replace(H100, multiprocessors=multiprocessors)
+    for tiling in triton_plan.candidates(limits, arithmetic, width):
+        kernel = triton_backend._Kernel(False, torch.bfloat16, tiling, plain=False)
+        with mock.patch.object(trial, "trial", lambda form, sizes, *_: sizes):
+            tested = triton_backend._trial(kernel, limits, None).width
+        assert tiling.parts(tested) <= multiprocessors
+        slices, needed = (tiling.padded(each) // tiling.depth for each in (tested, width))
+        assert slices >= min(needed, 1 if tiling.resident else tiling.stages + 1)
 
 
 def test_running_out_of_memory_is_no_verdict():
@@ -174,11 +214,11 @@ def test_it_neither_reads_nor_changes_the_users_settings(monkeypatch, operator, 
         with without_self_test(), emulate():
             expected, random_state = make_trial(), torch.get_rng_state()
             with unusual_settings():
-                trial = make_trial()
-                assert self_test.find_fault(trial) == ""
+                made = make_trial()
+                assert self_test.find_fault(made) == ""
         assert torch.equal(torch.get_rng_state(), random_state)
-        assert trial.limits == expected.limits
-        assert all(torch.equal(trial.exact[name], x) for name, x in expected.exact.items())
+        assert made.limits == expected.limits
+        assert all(torch.equal(made.exact[name], x) for name, x in expected.exact.items())
 
 
 def test_one_wrong_element_or_a_second_answer_is_a_fault():

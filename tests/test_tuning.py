@@ -1,11 +1,13 @@
 """Measured, forced and printed plans. A stand-in clock says which kernel is the fastest."""
 
 import contextlib
+import math
 from unittest import mock
 
 import pytest
 import torch
 
+from lswm_kernels import tuning
 from lswm_kernels.cli import main
 from lswm_kernels.runtime import devices
 from tests.conv import problems as conv
@@ -78,8 +80,28 @@ def test_an_unsound_kernel_cannot_win(monkeypatch):
     monkeypatch.setenv("LSWM_KERNELS_SELF_TEST", "1")
     edit = miscompiled("triton:")
     with benchmark(), timed("lswm:triton:resident32x8"):
-        sweeps(edit=edit)
+        with pytest.warns(UserWarning, match="lswm:triton:resident32x8 is left out"):
+            sweeps(edit=edit)
         assert sweeps(edit=edit) == CUDA
+
+
+def test_if_the_estimates_plan_fails_the_fastest_other_one_serves(monkeypatch, capsys):
+    seconds = tuning._seconds
+
+    def fails_first(name, *rest):
+        return math.inf if name == "lswm:cuda:cluster1x1" else seconds(name, *rest)
+
+    with (
+        benchmark(),
+        timed("lswm:cuda:cluster1x2"),
+        mock.patch.object(tuning, "_seconds", fails_first),
+    ):
+        sweeps()
+    restart()
+    monkeypatch.setenv("LSWM_KERNELS_PRINT_PLANS", "1")
+    with benchmark(), mock.patch.object(devices, "seconds", side_effect=AssertionError):
+        assert sweeps() == CUDA
+    assert capsys.readouterr().err.count("cluster1x2 (measured)") == 2
 
 
 def test_the_command_stores_the_recurrences_winner(capsys):

@@ -8,7 +8,7 @@ import torch
 from lswm_kernels import fft_conv, lswm, tuning
 from lswm_kernels.bench import recurrence, tables
 from lswm_kernels.cli import options, shapes
-from lswm_kernels.runtime import cache, devices
+from lswm_kernels.runtime import cache, devices, switches
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
         y = call(arguments, device)
         if y.requires_grad:
             y.backward(torch.ones_like(y))
-    if not any(measured.values()):
+    if not measured or math.inf in (min(t.values(), default=math.inf) for t in measured.values()):
         raise RuntimeError("nothing was timed, because no GPU kernel takes this call")
     for problem, timings in measured.items():
         fastest = min(timings.values())
@@ -39,6 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
         "In each table the first plan is the estimate's. Calls of this shape will now take the "
         f"fastest, which is stored in {cache.directory()}."
     )
+    if arguments.operator == "lswm" and switches.spare_multiprocessors() is None:
+        print(
+            "A job of several processes leaves SMs to NCCL, and so has other plans. For one, set "
+            "LSWM_KERNELS_SPARE_SMS to the same number here and there."
+        )
     return 0
 
 

@@ -54,7 +54,7 @@ def gpu_limits(device: torch.device) -> GpuLimits | None:
 
 def _ask_driver(index: int) -> tuple[bool, str]:
     """What torch does not report: whether the device has cooperative launches, and the driver."""
-    cooperative, version = ctypes.c_int(), ctypes.c_int()
+    cooperative, version = ctypes.c_int(1), ctypes.c_int(0)  # if a question fails
     if torch.version.hip:
         hip, module = ctypes.CDLL(extension_path()), "amdgpu"
         hip.hipDeviceGetAttribute(ctypes.byref(cooperative), _HIP_COOPERATIVE_LAUNCH, index)
@@ -107,8 +107,9 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits for the current stream only: another may hold a collective that waits for our work."""
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()
 
 
 def seconds(run: Callable[[], object], repeats: int, device: torch.device) -> float:

@@ -3,6 +3,7 @@
 A fault in a compiler, a driver or a device would otherwise give a wrong result in silence.
 """
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping
@@ -67,7 +68,7 @@ def require(
                     stacklevel=2,
                 )
     if verdict:
-        raise Failure(verdict)
+        raise Failure(f"a kernel failed its self-test on this GPU ({verdict})")
 
 
 def _test(device: torch.device, trial: Callable[[], Trial], key: str) -> str:
@@ -77,17 +78,25 @@ def _test(device: torch.device, trial: Callable[[], Trial], key: str) -> str:
     _in_trial = True
     try:
         with torch.no_grad():
-            fault = find_fault(trial())
+            return _store(key, find_fault(trial()))
     except RuntimeError as error:
-        if "out of memory" in str(error).lower():
+        if re.search("out of memory|ALLOC_FAILED", str(error), re.IGNORECASE):
             raise
         fault = f"{type(error).__name__}: {error}".partition("\n")[0]
-        # A refused launch may work another time. A fault on the device ends this process's use of
-        # it, so only a stored verdict lets the next process get past that kernel.
-        if not isinstance(error, torch.AcceleratorError):
-            return fault
     finally:
         _in_trial = False
+    try:
+        devices.synchronize(device)
+    except RuntimeError:
+        # A fault on the device fails every later call of this process, whichever backend makes it.
+        raise RuntimeError(
+            f"a kernel of lswm_kernels crashed {device} in its self-test. Start the program again, "
+            f"and backend=None will avoid that kernel ({_store(key, fault)})"
+        ) from None
+    return fault  # a launch that was refused may work in another process
+
+
+def _store(key: str, fault: str) -> str:
     verdict = fault and f"{fault}; delete {cache.directory() / key} to test it again"
     cache.write(key, verdict.encode())
     return verdict

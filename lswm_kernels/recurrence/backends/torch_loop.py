@@ -61,9 +61,12 @@ def backward(call: Backward) -> Gradients:
             deltas.append(delta.unflatten(2, (heads, width)))
             operands.append(operand.unflatten(2, (heads, width)))
             if t % _STRETCH == 0:
-                stretch = torch.cat(deltas)
-                dweight += torch.einsum("nmho,nmhi->hmoi", stretch, torch.cat(operands))
-                dbias += stretch.sum(0).transpose(0, 1)
+                # As [H · 6, steps · B, d].
+                left, right = (
+                    torch.cat(x).permute(2, 1, 0, 3).flatten(0, 1) for x in (deltas, operands)
+                )
+                dweight.flatten(0, 1).baddbmm_(left.mT, right)
+                dbias += left.sum(1).view_as(bias)
                 deltas, operands = [], []
     if not call.parameter_gradients:
         return Gradients(carried)

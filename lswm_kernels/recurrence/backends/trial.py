@@ -14,6 +14,8 @@ from lswm_kernels.runtime.self_test import Trial
 _FP32_LIMIT = 2e-5
 _EPSILONS = 3  # of the dtype to which a kernel rounds its operands
 _TF32_EPSILON = 2**-9  # twice that of its 10 bits, since tensor cores truncate to them
+_WIDEST_COMPARED = 256  # wider weights' gradients come from torch's products, and are sampled
+_SHIFT = 1009
 
 
 class Form(NamedTuple):
@@ -29,8 +31,11 @@ class Form(NamedTuple):
 
 def trial(form: Form, sizes: Sizes, device: torch.device, sweep: Callable[[Any], Any]) -> Trial:
     """`sweep` takes a call of these sizes through the kernel."""
-    call = _random_call(form, sizes)
-    exact = _solve(torch_loop.backward if form.backward else torch_loop.forward, _in_float64(call))
+    call: Any = _random_forward(form, sizes)
+    precise: Any = _in_float64(call)
+    if form.backward:
+        call, precise = _backwards(form, call, precise)
+    exact = _solve(torch_loop.backward if form.backward else torch_loop.forward, precise)
     tensors: Any = {name: x.to(device) for name, x in call._asdict().items() if torch.is_tensor(x)}
     on_device = call._replace(**tensors)
     epsilon = _TF32_EPSILON if form.tf32 else torch.finfo(form.dtype).eps
@@ -46,6 +51,9 @@ def _solve(sweep: Callable[[Any], Any], call: Forward | Backward) -> dict[str, T
         assert call.dy is not None
         dx = torch.full_like(call.dy, torch.nan)
         dstate, dweight, dbias = sweep(call._replace(dx=dx))
+        if dweight.shape[-1] > _WIDEST_COMPARED:
+            # A wrong delta spoils a whole row of this gradient, and a wrong operand a column.
+            dweight = torch.stack([dweight[..., :8, :], dweight[..., :8].mT])
         names = ("x's", "the state's", "the weight's", "the bias's")
         gradients = zip(names, (dx, dstate, dweight, dbias), strict=True)
         return {f"{name} gradient": gradient for name, gradient in gradients}
@@ -58,38 +66,46 @@ def _solve(sweep: Callable[[Any], Any], call: Forward | Backward) -> dict[str, T
     return {"y": y, "the state": state, "what is saved for the backward": fields}
 
 
-def _random_call(form: Form, sizes: Sizes) -> Forward | Backward:
+def _random_forward(form: Form, sizes: Sizes) -> Forward:
     """On the CPU, without its outputs."""
     rows, steps, heads, width = sizes
-    generator = torch.Generator("cpu").manual_seed(0)
-
-    def uniform(bound: float, *shape: int) -> Tensor:
-        values = torch.empty(shape, dtype=torch.float32, device="cpu")
-        return values.uniform_(-bound, bound, generator=generator)
-
-    x, dy = uniform(1.5, 2, rows, steps, heads * width).to(form.dtype)
-    state, dstate = uniform(1.5, 2, rows, 5, heads * width)
-    # Rounded here, since the kernels round fp32 weights to the operands' dtype.
-    weight = uniform(1.5 / width**0.5, heads, 6, width, width).to(form.dtype).to(form.weight_dtype)
-    bias, control = uniform(1, heads, 6, width), None
+    x = _noise(1.5, rows, steps, heads * width).to(form.dtype)
+    # The matrices are shifted copies of one another, since drawing them would take the longest.
+    # They are rounded here, because the kernels round fp32 weights to the operands' dtype.
+    entries = _noise(1.5 / width**0.5, width**2 + 6 * heads * _SHIFT).to(form.dtype)
+    matrices = entries.to(form.weight_dtype).unfold(0, width**2, _SHIFT)[: 6 * heads]
+    weight = matrices.contiguous().view(heads, 6, width, width)
+    control = None
     if form.controlled:
         pattern = [Control.RUN, Control.RUN, Control.HOLD, Control.RUN, Control.RESET]
         places = torch.arange(rows, device="cpu")[:, None] + torch.arange(steps, device="cpu")
         control = torch.tensor(pattern, dtype=torch.uint8, device="cpu")[places % len(pattern)]
-        x[control == Control.HOLD.value] = dy[control == Control.HOLD.value] = torch.nan
-    if not form.backward:
-        return Forward(x, weight, bias, state, control)
-    records = empty_saved(x, x.dtype)
-    torch_loop.forward(
-        _in_float64(Forward(x, weight, bias, state, control))._replace(saved=records)
-    )
-    clip = 1.0 if form.clipped else None
-    return Backward(records, weight, bias, state, dstate, control, dy, grad_clip=clip)
+        x[control == Control.HOLD.value] = torch.nan
+    bias, state = _noise(1, heads, 6, width), _noise(1.5, rows, 5, heads * width)
+    return Forward(x, weight, bias, state, control)
 
 
-def _in_float64(call: Any) -> Any:
-    """`saved` stays as it is, because its dtype says how it holds c."""
-    floats = {
-        n: x for n, x in call._asdict().items() if torch.is_tensor(x) and x.is_floating_point()
-    }
-    return call._replace(**{name: x.double() for name, x in floats.items() if name != "saved"})
+def _backwards(form: Form, call: Forward, precise: Forward) -> tuple[Backward, Backward]:
+    """The backward of each. Both read what the precise forward saves, in the kernel's dtype."""
+    records, clip = empty_saved(call.x, form.dtype), 1.0 if form.clipped else None
+    torch_loop.forward(precise._replace(saved=records))
+
+    def backward(of: Forward) -> Backward:
+        dy, dstate = of.x.flip(2), of.state.flip(2)
+        return Backward(
+            records, of.weight, of.bias, of.state, dstate, of.control, dy, grad_clip=clip
+        )
+
+    return backward(call), backward(precise)
+
+
+def _noise(bound: float, *shape: int) -> Tensor:
+    """Uniform. Each shape has its own seed, and the user's generator is left alone."""
+    generator = torch.Generator("cpu").manual_seed(sum(shape) + len(shape))
+    values = torch.empty(shape, dtype=torch.float32, device="cpu")
+    return values.uniform_(-bound, bound, generator=generator)
+
+
+def _in_float64(call: Forward) -> Forward:
+    x, weight, bias, state = (t.double() for t in (call.x, call.weight, call.bias, call.state))
+    return Forward(x, weight, bias, state, call.control)

@@ -161,7 +161,7 @@ def _trial(
 ) -> self_test.Trial:
     """Each head has a job with every seat and turn taken, and a job with a single row."""
     layout, options = chosen.layout, dict(kernel.defines)
-    heads, turns = 1 + (layout.blocks <= 4), 1 + layout.takes_turns
+    heads, turns = 1 + (layout.width <= 512), 1 + layout.takes_turns
     teams = min(2, chosen.teams) if layout.cooperative else 2 * heads
     small = plan.Plan(layout, layout.seats, turns, jobs=2 * heads, teams=teams)
     steps = 3 if layout.cooperative else 6  # once round the rings of prefetched steps

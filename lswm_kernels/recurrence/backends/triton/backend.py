@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import os
 import shutil
+import subprocess
 import sysconfig
 from dataclasses import replace
 from pathlib import Path
@@ -89,6 +90,9 @@ def _sweep(call: Forward | Backward, chosen: plan.Plan | None) -> Any:
             limits, chosen = replace(limits, shared_memory=chosen.tiling.shared_memory - 1), None
             if not plan.shortlist(limits, arithmetic, heads, width):
                 raise
+        except (triton.TritonError, subprocess.CalledProcessError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise self_test.Failure(f"Triton could not build a kernel ({cause})") from error
 
 
 class _Kernel(NamedTuple):
@@ -105,15 +109,19 @@ def _trial(kernel: _Kernel, limits: devices.GpuLimits, device: torch.device) -> 
     from lswm_kernels.recurrence.backends.triton import launch
 
     tiling = kernel.tiling
-    # The width is an argument of the kernel, so the least that fills a team of two will do.
-    width = max(tiling.features * (1 + tiling.split), tiling.depth if tiling.resident else 0)
+    # The width is an argument of the kernel. This one fills resident weights, or takes streamed
+    # ones once round their pipeline.
+    width = tiling.features
+    if tiling.split:
+        depth = tiling.depth * (1 if tiling.resident else tiling.stages + 1)
+        width = min(max(2 * width, depth), limits.multiprocessors * width)
     width, parts = width - (not kernel.plain), tiling.parts(width)
     small = plan.Plan(tiling, parts, teams=min(2, limits.multiprocessors // parts))
     options = not kernel.plain
     form = trial.Form(
         kernel.backward, kernel.dtype, kernel.dtype, options, options, tiling.arithmetic == "tf32"
     )
-    sizes = Sizes(tiling.rows + 1, steps=3, heads=2, width=width)
+    sizes = Sizes(tiling.rows + 1, steps=3, heads=1 + (width <= 512), width=width)
     return trial.trial(form, sizes, device, lambda c: launch.sweep(c, limits, small, kernel.plain))
 
 
