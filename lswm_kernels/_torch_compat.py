@@ -127,14 +127,19 @@ def extension_path() -> str:
     return _C.__file__
 
 
-def tensors_of(module: torch.nn.Module) -> list[Tensor]:
-    """All parameters and buffers, several times quicker than `module.parameters()` gives them."""
-    owned = (*module._parameters.values(), *module._buffers.values())
-    found = [tensor for tensor in owned if tensor is not None]
+def modules_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """What `module.modules()` gives, several times quicker."""
+    found = [module]
     for child in module._modules.values():
         if child is not None:
-            found += tensors_of(child)
+            found += modules_of(child)
     return found
+
+
+def tensors_of(modules: Iterable[torch.nn.Module]) -> list[Tensor]:
+    """Each module's own parameters and buffers, several times quicker than by its methods."""
+    owned = [x for each in modules for x in (*each._parameters.values(), *each._buffers.values())]
+    return [tensor for tensor in owned if tensor is not None]
 
 
 def loads_by_assignment(metadata: dict[str, Any]) -> bool:

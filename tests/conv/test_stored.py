@@ -33,10 +33,16 @@ def test_a_state_dict(name):
     assert relative_error(restored(case)(case["input"]), case["output"]) < FP32
 
 
-def test_a_state_dict_that_has_lost_its_version():
-    case = LAYERS["0_1/h3_conv"]
-    with pytest.warns(UserWarning, match="taken to be from release 0.1"):
-        layer = restored(case | {"state_dict": dict(case["state_dict"])})
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_plain_dict(name):
+    """As safetensors gives it back. Nothing in one from release 0.1 shows that release."""
+    case = LAYERS[name] | {"state_dict": dict(LAYERS[name]["state_dict"])}
+    others = {key: value for key, value in case["arguments"].items() if key != "squash"}
+    if name.startswith("0_1"):
+        with pytest.raises(RuntimeError, match=r"(?s)Missing.*strict=False.*had squash=0\.001"):
+            restored(case | {"arguments": others})
+        others = {"squash": 0.001} | case["arguments"]
+    layer = restored(case | {"arguments": others})
     assert relative_error(layer(case["input"]), case["output"]) < FP32
 
 

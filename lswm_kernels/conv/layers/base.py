@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
-from lswm_kernels._torch_compat import tensors_of
-from lswm_kernels.conv import backends
+from lswm_kernels.constants import Entries, WithConstants
+from lswm_kernels.conv import backends, migrations
 from lswm_kernels.conv.functional import checked_resets
 from lswm_kernels.conv.layers.convolution import Convolution, Run
-from lswm_kernels.conv.layers.generation import FOREIGN_CACHE, ConvCache, Origin
+from lswm_kernels.conv.layers.generation import ConvCache
+from lswm_kernels.conv.layers.kernels import Kernel
 from lswm_kernels.conv.layers.options import ConvOptions
-from lswm_kernels.conv.layers.stored_squash import StoresSquash
+from lswm_kernels.conv.layers.origin import FOREIGN_CACHE, Origin, checked_origin
 from lswm_kernels.conv.stream import without_padding
 from lswm_kernels.validation import (
     check_choice,
@@ -24,7 +26,7 @@ from lswm_kernels.validation import (
 Lengths = Tensor | Sequence[int] | None
 
 
-class ConvLayer(StoresSquash):
+class ConvLayer(WithConstants):
     """A layer whose positions meet only in its convolutions.
 
     A subclass writes its formula once, in `_formula`. `forward`, `prefill` and `step` differ only
@@ -32,17 +34,20 @@ class ConvLayer(StoresSquash):
     """
 
     conv: Convolution
+    _version = migrations.VERSION  # of the state_dict
 
-    def __init__(
-        self, d_model: int, options: ConvOptions, backend: str | None, squash_given: bool
-    ) -> None:
+    def __init__(self, d_model: int, backend: str | None, squash_given: bool) -> None:
         super().__init__()
         check_count("d_model", d_model)
         check_choice("backend", backend, backends.CHOICES)
         self.d_model = d_model
-        self.options = options
         self.backend = backend
         self.squash_given = squash_given
+
+    @property
+    def options(self) -> ConvOptions:
+        """As the layer was built, but with the `squash` of the last checkpoint."""
+        return self.conv.kernel.options
 
     def _formula(self, x: Tensor, run: Run) -> Tensor:
         raise NotImplementedError
@@ -115,18 +120,27 @@ class ConvLayer(StoresSquash):
     def _generate(
         self, x: Tensor, lengths: Tensor | None, cache: ConvCache | None, rate: float
     ) -> tuple[Tensor, ConvCache]:
+        if cache is None:
+            run = Run(self.backend, rate, lengths, before=())
+            y = self._padded_formula(x, run)
+            origin, _ = self._origin(None)  # afterwards, since a first call may set things up
+        else:
+            origin, compared = self._origin(cache.origin)
+            if not compared and len(cache.streams) != self._convolution_count():
+                raise ValueError(FOREIGN_CACHE)
+            run = Run(self.backend, rate, lengths, before=cache.streams, doubts_cache=not compared)
+            y = self._padded_formula(x, run)
+        return y, ConvCache(tuple(run.after), origin, rate)
+
+    def _origin(self, earlier: Origin | None) -> tuple[Origin, bool]:
         # The output projection comes after all that a cache holds.
         feeders = [child for name, child in self.named_children() if name != "output"]
-        origin = Origin.checked(
-            None if cache is None else cache.origin,
-            (self.options.max_len, float(self.options.squash), self.options.smooth),
-            [tensor for child in feeders for tensor in tensors_of(child)],
-        )
-        run = Run(self.backend, rate, lengths, before=() if cache is None else cache.streams)
-        y = self._padded_formula(x, run)
-        if cache is not None and len(run.after) != len(cache.streams):
-            raise ValueError(FOREIGN_CACHE)
-        return y, ConvCache(tuple(run.after), origin, rate)
+        options = self.options
+        tap_options = (options.max_len, float(options.squash), options.smooth)
+        return checked_origin(earlier, tap_options, feeders)
+
+    def _convolution_count(self) -> int:
+        return sum(isinstance(module, Convolution) for module in self.modules())
 
     def _padded_formula(self, x: Tensor, run: Run) -> Tensor:
         y = self._formula(without_padding(x, run.lengths, 1), run)
@@ -160,6 +174,14 @@ class ConvLayer(StoresSquash):
             check_tensor(name, x, shape)
         else:
             check_layer_input(name, x, shape, parameter)
+
+    def _migrate(self, entries: Entries, metadata: dict[str, Any]) -> None:
+        kernels = {name: each for name, each in self.named_modules() if isinstance(each, Kernel)}
+        migrations.migrate_layer(kernels, self.squash_given, entries, metadata)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        migrations.unpickled_layer(state)
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         return ", ".join(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from lswm_kernels.conv import migrations
 from lswm_kernels.conv.reference import documents, for_each_channel
 from lswm_kernels.tensors import widened
 
@@ -105,8 +106,7 @@ class LearnedTransform(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if isinstance(self.offsets, nn.ParameterList):  # pickled by release 0.1
-            self.offsets = Offsets(list(self.offsets))
+        migrations.unpickled_transform(self)
 
     def forward(self, signal: Tensor) -> Tensor:
         """Real [size or size / 2, ...] -> complex [size, ...]; a missing half is taken as zero."""

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lswm_kernels._torch_compat import assert_on_device
 from lswm_kernels.conv.functional import fft_conv
 from lswm_kernels.conv.layers.butterfly import Butterfly
-from lswm_kernels.conv.layers.generation import FOREIGN_CACHE
 from lswm_kernels.conv.layers.kernels import FORMS
 from lswm_kernels.conv.layers.options import ConvOptions
+from lswm_kernels.conv.layers.origin import FOREIGN_CACHE
 from lswm_kernels.conv.layers.resampling import resample
 from lswm_kernels.conv.reference import for_each_channel
 from lswm_kernels.conv.stream import Stream, gated
@@ -21,6 +22,7 @@ class Run:
 
     `before` is None in `forward`, empty when a sequence starts, and otherwise a cache's streams.
     Each convolution in turn takes its own from there, and adds its next one to `after`.
+    `doubts_cache` says that the layer could not compare its weights with those that made `before`.
     """
 
     def __init__(
@@ -30,9 +32,10 @@ class Run:
         lengths: Tensor | None,
         resets: Tensor | None = None,
         before: tuple[Stream, ...] | None = None,
+        doubts_cache: bool = False,
     ) -> None:
         self.backend, self.rate, self.lengths, self.resets = backend, rate, lengths, resets
-        self.before = before
+        self.before, self.doubts_cache = before, doubts_cache
         self.after: list[Stream] = []
 
 
@@ -98,21 +101,23 @@ class Convolution(nn.Module):
         self, u: Tensor, pre_gate: Tensor | None, post_gate: Tensor | None, run: Run
     ) -> Tensor:
         assert run.before
-        stream = run.before[len(run.after)] if len(run.after) < len(run.before) else None
-        if stream is None or stream.due.shape[1:3] != u.shape[:2] or not self._made(stream):
-            raise ValueError(FOREIGN_CACHE)
+        stream = run.before[len(run.after)]
+        if run.doubts_cache:
+            self._check_skip(stream, u)
         y, stream = stream.extend(gated(widened(u), pre_gate), run.lengths, run.backend)
         run.after.append(stream)
         return cast(gated(y, post_gate), u.dtype)
 
-    def _made(self, stream: Stream) -> bool:
-        """A check of the few values that are always at hand, for the changes that `Origin` misses.
-
-        Offloaded weights cannot be read in advance, and writes through `.data` are not counted.
-        """
+    def _check_skip(self, stream: Stream, u: Tensor) -> None:
+        """Offloaded and sharded weights can be read only here, and the skip is the one at hand."""
         skip, stored = widened(self.skip), stream.skip
         assert stored is not None
-        if (skip.shape, skip.dtype, skip.device) != (stored.shape, stored.dtype, stored.device):
-            return False
+        ours = (u.shape[:2], skip.shape, skip.dtype, skip.device)
+        if ours != (stream.due.shape[1:3], stored.shape, stored.dtype, stored.device):
+            raise ValueError(FOREIGN_CACHE)
         # A cache from release 0.1 has its skip only as a rounded difference.
-        return skip.is_meta or torch.equal(skip, stored) or torch.allclose(skip, stored, 0, 1e-6)
+        agrees = torch.isclose(skip, stored, 0, 1e-6, equal_nan=True).all()
+        if not skip.is_cpu:
+            assert_on_device(agrees, FOREIGN_CACHE)
+        elif not agrees:
+            raise ValueError(FOREIGN_CACHE)

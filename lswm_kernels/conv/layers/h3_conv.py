@@ -58,7 +58,7 @@ class H3Conv(ConvLayer):
             kernel,
             butterfly,
         )
-        super().__init__(d_model, options, backend, squash_given=squash is not None)
+        super().__init__(d_model, backend, squash_given=squash is not None)
         check_count("head_dim", head_dim)
         if d_model % head_dim:
             raise ValueError(f"head_dim must divide d_model = {d_model}, got {head_dim}")

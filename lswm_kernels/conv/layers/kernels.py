@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear, softshrink
+from torch.nn.functional import dropout, linear
 
 from lswm_kernels.autocast import without_autocast
 from lswm_kernels.conv.layers.options import ConvOptions
 from lswm_kernels.conv.layers.regularizers import SMOOTHERS
+from lswm_kernels.conv.layers.squash import Squashes
 from lswm_kernels.tensors import assign, widened
 
 
-class Kernel(nn.Module):
+class Kernel(Squashes):
     """Smooth, then Squash, then dropout, over the taps that a subclass provides."""
 
-    def __init__(self, channels: int, options: ConvOptions) -> None:
-        super().__init__()
+    def __init__(self, channels: int, options: ConvOptions, **factory: Any) -> None:
+        super().__init__(options, **factory)
         self.channels = channels
-        self.options = options
 
     def forward(self, reach: int | None = None) -> Tensor:
         """The taps, in fp32 or fp64. Those from `reach` on may be left out."""
@@ -32,9 +32,7 @@ class Kernel(nn.Module):
     def regularized(self, taps: Tensor) -> Tensor:
         if self.options.smooth is not None:
             taps = SMOOTHERS[self.options.smooth](taps)
-        # At a threshold of 0, softshrink would still deny a gradient to taps that are exactly 0.
-        # The result is never the parameter itself, which FSDP may free and a cache must not follow.
-        return softshrink(taps, self.options.squash) if self.options.squash else taps.clone()
+        return self.squashed(taps)
 
     def raw_taps(self, count: int) -> Tensor:
         raise NotImplementedError
@@ -47,11 +45,12 @@ class DirectKernel(Kernel):
     """Every tap is a parameter (Fu et al., arXiv 2302.06646)."""
 
     def __init__(self, channels: int, options: ConvOptions, **factory: Any) -> None:
-        super().__init__(channels, options)
+        super().__init__(channels, options, **factory)
         self.weight = nn.Parameter(torch.empty(channels, options.max_len, **factory))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        self._reset_constants()
         channels, length = self.weight.shape
         # Not the default dtype: that may be one of 16 bits, in which positions overflow.
         factory: dict[str, Any] = {"device": self.weight.device, "dtype": torch.float32}
@@ -86,7 +85,7 @@ class ImplicitKernel(Kernel):
     TOP_FREQUENCY = 8.0  # radians for each e-fold of the position: near a full turn from tap 0 to 1
 
     def __init__(self, channels: int, options: ConvOptions, **factory: Any) -> None:
-        super().__init__(channels, options)
+        super().__init__(channels, options, **factory)
         # Plain parameters, as the network runs in fp32 even when they are stored in 16 bits.
         self.frequency = nn.Parameter(torch.empty(self.WIDTH, **factory))
         self.phase = nn.Parameter(torch.empty(self.WIDTH, **factory))
@@ -97,6 +96,7 @@ class ImplicitKernel(Kernel):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        self._reset_constants()
         nn.init.uniform_(self.frequency, 0, self.TOP_FREQUENCY)
         for phase in (self.phase, self.hidden_bias):
             nn.init.uniform_(phase, -math.pi, math.pi)

@@ -67,7 +67,7 @@ class LongConv(ConvLayer):
             kernel,
             butterfly,
         )
-        super().__init__(d_model, options, backend, squash_given=squash is not None)
+        super().__init__(d_model, backend, squash_given=squash is not None)
         check_count("channels", channels)
         self.channels = channels
         for name in convolution_names(channels):

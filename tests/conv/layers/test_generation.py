@@ -241,7 +241,7 @@ CHANGES = {
     "the projection": lambda layer: layer.qkv.weight.neg_(),
     "pruning": lambda layer: prune.l1_unstructured(layer.conv.kernel, "weight", 0.5),
     "another checkpoint": lambda layer: layer.load_state_dict(make("h3").state_dict()),
-    "another squash": lambda layer: layer.set_extra_state(torch.tensor(0.01)),
+    "another squash": lambda layer: layer.key_conv.kernel.squash.fill_(0.01),
 }
 
 

@@ -52,8 +52,8 @@ def test_a_checkpoint_keeps_its_squash(kind, squash):
 def test_loading_part_of_a_layer_leaves_its_squash_alone():
     layer = LongConv(2, 4)
     layer.load_state_dict({"output.bias": torch.ones(4)}, strict=False)
-    del (weights := layer.state_dict())["_extra_state"]
-    layer.load_state_dict(weights)
+    del (weights := layer.state_dict())["conv.kernel.squash"]
+    assert layer.load_state_dict(weights, strict=False).missing_keys == ["conv.kernel.squash"]
     assert layer.options.squash == 0
 
 

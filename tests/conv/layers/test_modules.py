@@ -114,10 +114,11 @@ def test_parameter_names_and_shapes_are_stable():
         return {name: tuple(value.shape) for name, value in layer.state_dict().items()}
 
     assert shapes(LongConv(4, 9, **BUTTERFLY)) == {
-        "_extra_state": (),
         "conv.skip": (4,),
         "conv.kernel.weight": (4, 9),
+        "conv.kernel.squash": (),
         "conv.reverse_kernel.weight": (4, 9),
+        "conv.reverse_kernel.squash": (),
         "conv.butterfly.input_transform.offsets.0": (16, 16, 2),
         "conv.butterfly.input_transform.offsets.1": (2, 2, 2),
         "conv.butterfly.kernel_transform.offsets.0": (16, 16, 2),
@@ -126,22 +127,24 @@ def test_parameter_names_and_shapes_are_stable():
         "output.bias": (8,),
     }
     assert shapes(LongConv(4, 9, channels=2)) == {
-        "_extra_state": (),
         "conv.skip": (4,),
         "conv.kernel.weight": (4, 9),
+        "conv.kernel.squash": (),
         "conv_1.skip": (4,),
         "conv_1.kernel.weight": (4, 9),
+        "conv_1.kernel.squash": (),
         "output.weight": (8, 8),
         "output.bias": (8,),
     }
     assert shapes(H3Conv(4, 9, head_dim=2)) == {
-        "_extra_state": (),
         "qkv.weight": (12, 4),
         "qkv.bias": (12,),
         "key_conv.skip": (4,),
         "key_conv.kernel.weight": (4, 9),
+        "key_conv.kernel.squash": (),
         "conv.skip": (2,),
         "conv.kernel.weight": (2, 9),
+        "conv.kernel.squash": (),
         "output.weight": (4, 4),
         "output.bias": (4,),
     }
@@ -152,6 +155,7 @@ def test_parameter_names_and_shapes_are_stable():
         "hidden_bias": (64,),
         "output_weight": (4, 64),
         "log_decay": (4,),
+        "squash": (),
     }
 
 

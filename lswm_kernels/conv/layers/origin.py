@@ -1,0 +1,152 @@
+"""How a layer tells whether a cache is its own, without a pass over its weights at every step."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lswm_kernels._torch_compat import (
+    assert_on_device,
+    modules_of,
+    needs_dispatcher,
+    tensors_of,
+    write_count,
+)
+
+FOREIGN_CACHE = (
+    "cache was made with other weights: it comes from another layer, or this layer's weights have "
+    "changed since, or an adapter was switched. Each layer needs its own cache, and a new prefill "
+    "after any change."
+)
+
+
+class Origin(NamedTuple):
+    """What made a cache. Stored caches hold it, so it may only gain fields that have defaults."""
+
+    options: tuple[Any, ...]  # those that turn weights into taps
+    checksums: tuple[Tensor, ...] | None  # of each weight; None if the weights could not be read
+    # The optimisers' steps, and each weight's address and count of writes. While these and
+    # `sample` stand, the checksums are taken to hold.
+    stamps: tuple[Any, ...]
+    sample: Tensor | None = None  # a copy of the last 1-D weight, as writes to `.data` go uncounted
+    adapters: str | None = None  # their settings; None in a cache from release 0.2
+
+
+def checked_origin(
+    earlier: Origin | None, options: tuple[Any, ...], feeders: Sequence[nn.Module]
+) -> tuple[Origin, bool]:
+    """The origin of a cache that `feeders` make now. It raises if that differs from `earlier`.
+
+    Also returns whether the weights were compared, which needs their values both then and now.
+    """
+    modules = [module for feeder in feeders for module in modules_of(feeder)]
+    weights, adapters = tensors_of(modules), _adapter_settings(modules)
+    if earlier and (earlier.options != options or earlier.adapters not in (None, adapters)):
+        raise ValueError(FOREIGN_CACHE)
+    if needs_dispatcher(weights):  # offloaded, sharded or traced: there are no values to read
+        return earlier or Origin(options, None, (), None, adapters), False
+    sample = _bits(([x for x in weights if x.dim() == 1] or weights[-1:])[-1].flatten())
+    if earlier and earlier.stamps == _stamps(weights) and _stands(sample, earlier.sample):
+        return earlier, True
+
+    checksums = compared = tuple(map(_checksum, weights))
+    if earlier and earlier.adapters is None:  # release 0.2 had no `squash` among the weights
+        compared = tuple(each for each, x in zip(checksums, weights, strict=True) if x.dim())
+    before = earlier.checksums if earlier else None
+    if before is not None and not _all_equal(before, compared):
+        raise ValueError(FOREIGN_CACHE)
+    for weight in weights:
+        _start_counting_writes(weight)
+    stamps = () if None in map(write_count, weights) else _stamps(weights)
+    return Origin(options, checksums, stamps, sample.clone(), adapters), before is not None
+
+
+def _stamps(weights: Sequence[Tensor]) -> tuple[Any, ...]:
+    return _optimizer_steps().stamp(), *[(x.data_ptr(), write_count(x)) for x in weights]
+
+
+def _stands(sample: Tensor, earlier: Any) -> bool:
+    """The host does not wait for a GPU's answer, so there a changed sample fails an assertion."""
+    if sample.is_cpu:
+        return torch.equal(sample, earlier)
+    assert_on_device((sample == earlier).all(), FOREIGN_CACHE)
+    return True
+
+
+def _start_counting_writes(weight: Tensor) -> None:
+    """A tensor made in inference mode counts no writes, so it becomes an ordinary one, in place.
+
+    torch refuses that while something else refers to the tensor. Each step then takes checksums.
+    """
+    if not weight.is_inference():
+        return
+    with torch.inference_mode(False), torch.no_grad(), contextlib.suppress(RuntimeError):
+        twin = torch.empty(0, dtype=weight.dtype, device=weight.device)
+        twin.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+        if isinstance(weight, nn.Parameter):
+            twin = nn.Parameter(twin, weight.requires_grad)
+        vars(twin).update(vars(weight))
+        torch.utils.swap_tensors(weight, twin)
+
+
+def _bits(weight: Tensor) -> Tensor:
+    """As integers, which add exactly on any device, and among which NaN equals itself."""
+    return weight.contiguous().view(torch.int16 if weight.element_size() > 1 else torch.int8)
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """Each row's and each column's sum."""
+    words = _bits(torch.atleast_2d(weight.detach()).flatten(1)).int()
+    return torch.cat([words.sum(0, dtype=torch.int32), words.sum(1, dtype=torch.int32)])
+
+
+def _all_equal(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    pairs = zip(these, those, strict=False)
+    return len(these) == len(those) and all(torch.equal(a.to(b.device), b) for a, b in pairs)
+
+
+_ATTRIBUTES_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+
+def _adapter_settings(modules: Sequence[nn.Module]) -> str:
+    """The flags, names and factors in other libraries' modules, by which LoRA is switched."""
+    foreign = [m for m in modules if not type(m).__module__.startswith(("torch.", "lswm_kernels."))]
+    return "".join(
+        _settings({k: v for k, v in vars(m).items() if k not in _ATTRIBUTES_OF_EVERY_MODULE})
+        for m in foreign
+    )
+
+
+def _settings(value: object) -> str:
+    """Integers and tensors are left out, since a module may count or record its calls."""
+    if isinstance(value, (bool, float, str)):
+        return f"{value},"
+    if isinstance(value, dict):
+        return "".join([f"{k}={found}" for k, v in value.items() if (found := _settings(v))])
+    if isinstance(value, (list, tuple)):
+        return "".join(map(_settings, value))
+    return getattr(value, "__name__", "") if callable(value) else ""
+
+
+class _OptimizerSteps:
+    """Notices optimisers' steps, because the fused ones change weights without counting writes."""
+
+    def __init__(self) -> None:
+        self.stepped, self.count = False, 0
+        register_optimizer_step_post_hook(self._note)
+
+    def _note(self, *_: object) -> None:
+        self.stepped = True  # counting here would make a compiled optimiser compile again
+
+    def stamp(self) -> int:
+        """It changes when any optimiser has stepped since the last call."""
+        if self.stepped:
+            self.stepped, self.count = False, self.count + 1
+        return self.count
+
+
+_optimizer_steps = functools.cache(_OptimizerSteps)  # only a program that generates gets the hook
