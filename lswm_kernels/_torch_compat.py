@@ -64,11 +64,24 @@ def stack(tensors: Any, dim: int) -> Tensor:
     return torch.stack(tensors, dim)
 
 
-def scan(step: Callable[..., Any], carry: Any, sequences: Any) -> Any:
-    """A loop over the first axis of `sequences` that an exporter keeps as a loop."""
-    from torch._higher_order_ops import scan
+def scan(
+    step: Callable[..., Any], carry: Tensor, sequences: list[Tensor], constants: list[Tensor]
+) -> Any:
+    """A loop over the first axis of `sequences` that an exporter keeps as a loop.
 
-    return scan(step, carry, sequences)
+    `step` maps (carry, *each sequence's element, *constants) to the next carry and an output, and
+    may use no other tensor. torch's own `scan` finds those through Dynamo, whose cached guards
+    then fix the sizes of every later loop in the process to those of its example.
+    """
+    from torch._higher_order_ops.scan import scan_op
+
+    return scan_op(step, [carry], sequences, tuple(constants))
+
+
+def without_torch_function(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a subclass's `__torch_function__`: the call as on plain tensors, with a plain result."""
+    with _C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
 
 
 def body_of(op: Any) -> Callable[..., Any]:

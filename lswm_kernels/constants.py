@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lswm_kernels._torch_compat import ExplainedKey, loads_by_assignment
+from lswm_kernels._torch_compat import ExplainedKey, loads_by_assignment, without_torch_function
 
 Entries = dict[str, Any]  # one module's part of a state_dict, without the prefix
 
@@ -38,7 +38,10 @@ class WithConstants(nn.Module):
 
     def _register_constants(self, like: Tensor) -> None:
         for name, value in self._constants().items():
-            self.register_buffer(name, None if value is None else value.to(like))
+            buffer = None if value is None else value.to(like)
+            if value is not None and like.is_meta:
+                buffer = _OnMeta(value, like.dtype)
+            self.register_buffer(name, buffer)
 
     def _built_constants(self) -> dict[str, Tensor]:
         """`_constants`, for the buffers that exist. A pickled module may have fewer."""
@@ -88,6 +91,32 @@ class WithConstants(nn.Module):
             if entries and loads_by_assignment(metadata) and getattr(self, name).is_meta:
                 like = next(iter(entries.values()))  # the constant follows the parameters
                 setattr(self, name, value.to(like.device, like.dtype))
+
+
+class _OnMeta(Tensor):
+    """A constant on the meta device that keeps its value for `torch.empty_like`.
+
+    That is how loaders such as transformers' allocate a buffer that their checkpoint lacks. Every
+    other function sees an ordinary meta tensor.
+    """
+
+    _value: Tensor
+
+    def __new__(cls, value: Tensor, dtype: torch.dtype) -> "_OnMeta":
+        self = value.to("meta", dtype).as_subclass(cls)
+        self._value = value
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _OnMeta, (self._value, self.dtype)
+
+    def __deepcopy__(self, memo: object) -> "_OnMeta":
+        return _OnMeta(self._value, self.dtype)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = without_torch_function(func, *args, **kwargs or {})
+        return result.copy_(args[0]._value) if func is torch.empty_like and args else result
 
 
 def constant(value: float | tuple[float, ...]) -> Tensor:

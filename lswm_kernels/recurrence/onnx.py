@@ -11,16 +11,15 @@ def recurrence(
     x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, control: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """As `reference.recurrence`, but with a stacked state, and no gradients."""
-    # A scan takes no two inputs that share memory.
-    weights = tuple(matrix.detach().clone() for matrix in weight.unbind(1))
-    biases = tuple(vector.detach().clone() for vector in bias.unbind(1))
-
-    def step(state: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
-        control = inputs[1] if len(inputs) > 1 else None
-        y, after = controlled_step(inputs[0], control, state.unbind(1), weights, biases)
-        return torch.stack(after, 1), y.clone()
-
     sequences = [x.detach()] if control is None else [x.detach(), control]
-    initial = state.detach().contiguous()
-    final, y = scan(step, initial, [sequence.transpose(0, 1) for sequence in sequences])
+    # A scan takes no two inputs that share memory.
+    parameters = [each.detach().clone() for each in (*weight.unbind(1), *bias.unbind(1))]
+
+    def step(state: Tensor, x_t: Tensor, *rest: Tensor) -> list[Tensor]:
+        control_t, weights, biases = None if control is None else rest[0], rest[-12:-6], rest[-6:]
+        y, after = controlled_step(x_t, control_t, state.unbind(1), weights, biases)
+        return [torch.stack(after, 1), y.clone()]
+
+    initial = state.detach().clone(memory_format=torch.contiguous_format)
+    final, y = scan(step, initial, [each.transpose(0, 1) for each in sequences], parameters)
     return y.transpose(0, 1), final

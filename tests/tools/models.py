@@ -21,6 +21,17 @@ class Outputs(torch.nn.Module):
         return y + sum(state).sum((0, 2))[:, None, None] / 16
 
 
+class Padded(torch.nn.Module):
+    """The one model that also takes `lengths`. Its second direction reverses rows within them."""
+
+    def __init__(self):
+        super().__init__()
+        self.rnn = LSWM(WIDTH, bidirectional=True)
+
+    def forward(self, x, lengths):
+        return self.rnn(x, lengths=lengths)[0]
+
+
 LAYERS = {
     "LSWM": lambda: Outputs(WIDTH, 6, heads=2, bidirectional=True),
     "LongConv": lambda: LongConv(WIDTH, MAX_LEN, channels=2, bidirectional=True),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lswm_kernels.accuracy import relative_error
-from tests.tools.models import TOLERANCE, build, dynamic_shapes, every_layer, sequence
+from tests.tools.models import TOLERANCE, Padded, build, dynamic_shapes, every_layer, sequence
 
 
 @every_layer
@@ -47,6 +47,21 @@ def test_export(name, tmp_path):
     assert (
         relative_error(torch.export.load(tmp_path / "layer.pt2").module()(x), layer(x)) < TOLERANCE
     )
+
+
+@pytest.mark.parametrize("tool", ["compile", "export"])
+def test_both_directions_with_lengths_need_one_graph(tool):
+    layer, graphs, example = Padded(), [], (sequence(2, 9), torch.tensor([9, 4]))
+    if tool == "compile":
+        model = torch.compile(
+            layer, fullgraph=True, dynamic=True, backend=lambda g, _: graphs.append(g) or g
+        )
+    else:
+        (sizes,) = dynamic_shapes()
+        model = torch.export.export(layer, example, dynamic_shapes=(sizes, {0: sizes[0]})).module()
+    for inputs in (example, (sequence(3, 20), torch.tensor([0, 20, 13]))):
+        assert relative_error(model(*inputs), layer(*inputs)) < TOLERANCE
+    assert len(graphs) <= 1
 
 
 @every_layer

@@ -1,11 +1,15 @@
 """Both operators' layers under DDP and FSDP2, and on DTensors: two gloo processes against one."""
 
 import io
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -62,6 +66,39 @@ def gather(model):
     }
 
 
+def load_sharded(mesh, folder):
+    """Each loader brings a checkpoint's constants to a sharded model that was built with others."""
+
+    def build(**options):
+        squash = options.pop("squash", None)
+        return nn.Sequential(H3Conv(4, 8, squash=squash), LSWM(4, 4, 2, **options))
+
+    def by_accelerate(model, state_dict):
+        from accelerate.utils import fsdp2_load_full_state_dict
+
+        accelerator = SimpleNamespace(is_main_process=dist.get_rank() == 0, device="cpu")
+        fsdp2_load_full_state_dict(accelerator, model, state_dict)
+
+    def by_torch(model, state_dict):
+        options = StateDictOptions(full_state_dict=True)
+        set_model_state_dict(model.to_empty(device="cpu"), state_dict, options=options)
+
+    def in_place(model, state_dict):
+        checkpoint.save(state_dict, checkpoint_id=folder / "checkpoint")
+        own = model.to_empty(device="cpu").state_dict()
+        checkpoint.load(own, checkpoint_id=folder / "checkpoint")
+
+    torch.manual_seed(0)
+    stored, x = build(squash=0.01, input_limit=0.3, output_gain=7), torch.randn(2, 9, 4)
+    for load in [by_torch, in_place] + [by_accelerate] * bool(find_spec("accelerate")):
+        with torch.device("meta"):
+            model = build()
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        load(model, stored.state_dict())
+        assert relative_error(model(x)[0], stored(x)[0]) < 1e-6, load
+
+
 def worker(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=PROCESSES)
@@ -79,6 +116,7 @@ def worker(rank, folder):
     for layer in shard(late, mesh).to_empty(device="cpu").children():
         layer.reset_parameters()
     torch.save(gather(late), folder / "late.pt" if rank == 0 else io.BytesIO())
+    load_sharded(mesh, folder)
     torch.manual_seed(0)
     dtensors.convolutions(mesh), dtensors.recurrences(mesh)
     dist.destroy_process_group()

@@ -217,6 +217,21 @@ def test_a_meta_layer_that_is_given_only_parameters_has_its_own_constants(name, 
     assert torch.equal(output(late, x), output(layer, x))
 
 
+@every_layer
+@pytest.mark.usefixtures("empty_is_nan")
+def test_a_loader_that_allocates_the_buffers_that_its_checkpoint_lacks(name):
+    """As transformers' `from_pretrained` does."""
+    build, options = TODAY[name]
+    layer, x = lively(build(**options)), torch.randn(2, 9, 4)
+    late = pickle.loads(pickle.dumps(copy.deepcopy(build(device="meta", **options))))
+    for module, source in zip(late.modules(), layer.modules(), strict=True):
+        for key, parameter in source.named_parameters(recurse=False):
+            setattr(module, key, parameter)
+        for key, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, key, torch.empty_like(buffer, device="cpu"))
+    assert torch.equal(output(late, x), output(layer, x))
+
+
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_whole_checkpoint_is_assigned(name):
     build, state_dict, x, expected = CHECKPOINTS[name]

@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from lswm_kernels import LSWM, H3Conv, LongConv, fft_conv
+from lswm_kernels import LSWM, H3Conv, LongConv, LSWMState, fft_conv
 from lswm_kernels.accuracy import relative_error
 from tests.conv.problems import random_problem
 from tests.tools.models import (
     MAX_LEN,
     TOLERANCE,
     WIDTH,
+    Padded,
     build,
     dynamic_shapes,
     every_layer,
@@ -104,6 +105,28 @@ def test_the_recurrence_with_a_state_lengths_and_resets():
     shapes = ({0: steps, 1: rows}, {2: rows}, {0: rows}, {0: rows, 1: steps})
     run, tensors = exported(module, inputs(2, 9), shapes), inputs(3, 100)
     assert relative_error(run(*tensors), module(*tensors)) < TOLERANCE
+
+
+def test_a_stack_with_its_state_after_an_export_at_a_fixed_length():
+    """Every loop in a process once took its sizes from the first."""
+    layer, rows = LSWM(WIDTH, WIDTH, 2), torch.export.Dim("rows")
+    exported(LSWM(WIDTH), (sequence(2, 9),), ({0: rows},))
+
+    def inputs(rows, steps):
+        return sequence(rows, steps), layer(sequence(rows, 3))[1].detach()
+
+    shapes = (*dynamic_shapes(), LSWMState(*[{1: torch.export.Dim("batch")}] * 5))
+    run, (x, state) = exported(layer, inputs(2, 9), shapes), inputs(3, 20)
+    assert relative_error(run(x, *state), layer(x, state)[0]) < TOLERANCE
+
+
+@pytest.mark.exhaustive
+def test_both_directions_with_lengths():
+    layer, any_size = Padded(), torch.export.Dim.DYNAMIC
+    example = sequence(2, 9), torch.tensor([9, 4])
+    run = exported(layer, example, ({0: any_size, 1: any_size}, {0: any_size}))
+    x, lengths = sequence(3, 20), torch.tensor([0, 20, 13])
+    assert relative_error(run(x, lengths), layer(x, lengths)) < TOLERANCE
 
 
 class Gated(torch.nn.Module):
