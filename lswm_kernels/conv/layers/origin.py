@@ -1,6 +1,7 @@
 """How a layer tells whether a cache is its own, without a pass over its weights at every step."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,10 +30,10 @@ class Origin(NamedTuple):
 
     options: tuple[Any, ...]  # those that turn weights into taps
     checksums: tuple[Tensor, ...] | None  # of each weight; None if the weights could not be read
-    # The optimisers' steps, and each weight's address and count of writes. While these and
-    # `sample` stand, the checksums are taken to hold.
+    # The optimisers' steps, and each weight's address, count of writes and first bytes. While
+    # these and `sample` stand, the checksums are taken to hold.
     stamps: tuple[Any, ...]
-    sample: Tensor | None = None  # a copy of the last 1-D weight, as writes to `.data` go uncounted
+    sample: Tensor | None = None  # on a GPU, a copy of the last 1-D weight
     adapters: str | None = None  # their settings; None in a cache from release 0.2
 
 
@@ -49,8 +50,9 @@ def checked_origin(
         raise ValueError(FOREIGN_CACHE)
     if needs_dispatcher(weights):  # offloaded, sharded or traced: there are no values to read
         return earlier or Origin(options, None, (), None, adapters), False
-    sample = _bits(([x for x in weights if x.dim() == 1] or weights[-1:])[-1].flatten())
-    if earlier and earlier.stamps == _stamps(weights) and _stands(sample, earlier.sample):
+    if earlier and earlier.stamps == _stamps(weights):
+        if earlier.sample is not None:  # an assertion, since an exception would need a wait
+            assert_on_device((_sample(weights) == earlier.sample).all(), FOREIGN_CACHE)
         return earlier, True
 
     checksums = compared = tuple(map(_checksum, weights))
@@ -62,19 +64,24 @@ def checked_origin(
     for weight in weights:
         _start_counting_writes(weight)
     stamps = () if None in map(write_count, weights) else _stamps(weights)
-    return Origin(options, checksums, stamps, sample.clone(), adapters), before is not None
+    sample = None if weights[-1].is_cpu else _sample(weights).clone()
+    return Origin(options, checksums, stamps, sample, adapters), before is not None
 
 
 def _stamps(weights: Sequence[Tensor]) -> tuple[Any, ...]:
-    return _optimizer_steps().stamp(), *[(x.data_ptr(), write_count(x)) for x in weights]
+    each = [(x.data_ptr(), write_count(x), _first_bytes(x)) for x in weights]
+    return _optimizer_steps().stamp(), *each
 
 
-def _stands(sample: Tensor, earlier: Any) -> bool:
-    """The host does not wait for a GPU's answer, so there a changed sample fails an assertion."""
-    if sample.is_cpu:
-        return torch.equal(sample, earlier)
-    assert_on_device((sample == earlier).all(), FOREIGN_CACHE)
-    return True
+def _first_bytes(weight: Tensor) -> int | None:
+    """Their hash, for writes through `.data`, which go uncounted. A GPU has `_sample` instead."""
+    if not (weight.is_cpu and weight.is_contiguous()):
+        return None
+    return hash(ctypes.string_at(weight.data_ptr(), min(weight.nbytes, 1024)))
+
+
+def _sample(weights: Sequence[Tensor]) -> Tensor:
+    return _bits(([x for x in weights if x.dim() == 1] or weights)[-1].flatten())
 
 
 def _start_counting_writes(weight: Tensor) -> None:

@@ -91,7 +91,9 @@ def test_an_adapter_that_was_switched(switch):
 def test_a_step_reads_no_value_from_a_gpu(kind, monkeypatch):
     """With `is_cpu` false, the layer takes a GPU's path, and any read would be a wait."""
     layer, x = make(kind), sequence(2, 9)
-    _, cache = layer.prefill(x[:, :8])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cpu", False)
+        _, cache = layer.prefill(x[:, :8])
     with monkeypatch.context() as patch, torch.profiler.profile() as profile:
         patch.setattr(torch.Tensor, "is_cpu", False)
         patch.setattr(origin, "assert_on_device", lambda agrees, _: verdicts.append(agrees))

@@ -236,6 +236,8 @@ CHANGES = {
     "an optimiser": lambda layer: train(layer, layer),
     "a fused optimiser": lambda layer: train(layer, layer.qkv, fused=True),
     "through data": lambda layer: [p.data.mul_(0.99) for p in layer.parameters()],
+    "a kernel through data": lambda layer: layer.key_conv.kernel.weight.data.mul_(0.99),
+    "the projection through data": lambda layer: layer.qkv.weight.data.mul_(0.99),
     "one tap": lambda layer: layer.key_conv.kernel.weight[3, 17].add_(1e-9),
     "a shifted kernel": lambda layer: (w := layer.conv.kernel.weight).copy_(w.roll(1, 1)),
     "the projection": lambda layer: layer.qkv.weight.neg_(),
