@@ -199,7 +199,7 @@ def test_the_fault_is_caught(fault, tmp_path):
     (copy / ".harness_cache").symlink_to(ROOT / ".harness_cache")
     source = copy / fault.path
     source.write_text(source.read_text().replace(fault.right, fault.wrong))
-    if fault.path.startswith("csrc/cpu"):
+    if fault.path.startswith(("csrc/cpu", "csrc/common")):  # or the stamp would fail the tests
         build = [sys.executable, "setup.py", "build_ext", "--inplace"]
         subprocess.run(build, cwd=copy, check=True, capture_output=True)
 
