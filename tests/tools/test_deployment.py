@@ -88,6 +88,7 @@ def test_activation_checkpointing(name, reentrant):
 
 @every_layer
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script. is deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_refuses(name):
     layer = build(name)
     with pytest.raises(

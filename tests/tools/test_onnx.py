@@ -60,16 +60,19 @@ def test_a_convolution_layers_options(kind, options):
 
 
 @pytest.mark.parametrize(
-    ("options", "length"),
+    ("kind", "options", "length"),
     [
-        ({"head_dim": 2}, 9),
-        pytest.param({"head_dim": 2, "bidirectional": True}, 1, marks=pytest.mark.exhaustive),
-        pytest.param({"kernel": "implicit"}, 1, marks=pytest.mark.exhaustive),
+        (H3Conv, {"head_dim": 2}, 9),
+        (LongConv, {"channels": 2}, 9),
+        pytest.param(
+            H3Conv, {"head_dim": 2, "bidirectional": True}, 1, marks=pytest.mark.exhaustive
+        ),
+        pytest.param(H3Conv, {"kernel": "implicit"}, 1, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
-def test_an_example_of_one_row_exports_for_any_batch(options, length):
-    layer, batch = H3Conv(WIDTH, MAX_LEN, **options), torch.export.Dim("batch")
+def test_an_example_of_one_row_exports_for_any_batch(kind, options, length):
+    layer, batch = kind(WIDTH, MAX_LEN, **options), torch.export.Dim("batch")
     for parameter in layer.parameters():
         torch.nn.init.normal_(parameter, std=0.4)
     example = sequence(1, length), torch.tensor([length])
