@@ -68,6 +68,8 @@ def _warn_if_replaced(own: float, stored: Tensor | None) -> None:
 def unpickled_layer(state: dict[str, Any]) -> None:
     state.pop("options", None)  # only the kernels keep them now
     state.setdefault("squash_given", True)
+    if "head_dim" not in state:  # a `LongConv`, which in release 0.1 had one channel
+        state.setdefault("channels", 1)
 
 
 def unpickled_kernel(kernel: "Squashes") -> None:
@@ -85,6 +87,8 @@ def unpickled_transform(transform: "LearnedTransform") -> None:
 def unpickled_cache(state: dict[str, Any]) -> None:
     if "origin" not in state:
         state.update(origin=None, rate=1.0, streams=tuple(map(_stream_of_0_1, state["streams"])))
+    elif state["origin"] is not None:  # release 0.2 stored its weights' addresses
+        state["origin"] = state["origin"]._replace(stamps=())
 
 
 def _stream_of_0_1(stream: Stream) -> Stream:

@@ -36,10 +36,13 @@ class ConvCache:
     def __repr__(self) -> str:
         return f"ConvCache(batch_size={self.batch_size})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the stamps, whose addresses mean nothing to another process."""
+        return vars(self) | {"origin": self.origin and self.origin._replace(stamps=(), sample=None)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         migrations.unpickled_cache(state)
         vars(self).update(state)
-        self.origin = self.origin and self.origin._replace(stamps=())  # addresses mean nothing now
 
 
 # Release 0.2 stored `Origin` under this module's name.

@@ -37,8 +37,6 @@ class LongConv(ConvLayer):
         dtype: As in `torch.nn`. Taps and transforms are fp32 in a 16-bit layer.
     """
 
-    channels = 1  # for layers that release 0.1 pickled
-
     def __init__(
         self,
         d_model: int,

@@ -69,15 +69,13 @@ def checked_origin(
 
 
 def _stamps(weights: Sequence[Tensor]) -> tuple[Any, ...]:
-    each = [(x.data_ptr(), write_count(x), _first_bytes(x)) for x in weights]
-    return _optimizer_steps().stamp(), *each
-
-
-def _first_bytes(weight: Tensor) -> int | None:
-    """Their hash, for writes through `.data`, which go uncounted. A GPU has `_sample` instead."""
-    if not (weight.is_cpu and weight.is_contiguous()):
-        return None
-    return hash(ctypes.string_at(weight.data_ptr(), min(weight.nbytes, 1024)))
+    """Writes through `.data` go uncounted, but the first bytes show most. A GPU has `_sample`."""
+    stamps: list[Any] = [_optimizer_steps().stamp()]
+    for weight in weights:
+        address, readable = weight.data_ptr(), weight.is_cpu and weight.is_contiguous()
+        first_bytes = readable and ctypes.string_at(address, min(weight.nbytes, 1024))
+        stamps += address, write_count(weight), first_bytes
+    return tuple(stamps)
 
 
 def _sample(weights: Sequence[Tensor]) -> Tensor:
