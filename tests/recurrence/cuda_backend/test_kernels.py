@@ -35,6 +35,7 @@ DISTINCT = [
     TURNS,
     Variant(A100, bfloat16, 256, 27, 16),
     LARGE_CLUSTER,
+    Variant(H100, bfloat16, 384, 4, 18),  # a cluster of 12
     Variant(RTX_4090, float16, 384, 16, 12),
     Variant(RTX_4090, float16, 256, 8, 4),
     Variant(RTX_4090, float16, 256, 12, 4),

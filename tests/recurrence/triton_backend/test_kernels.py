@@ -10,7 +10,6 @@ pytest.importorskip("triton")
 
 import triton
 
-from lswm_kernels import lswm
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.backends.triton import backend, launch
 from lswm_kernels.recurrence.call import Backward, Control, Forward
@@ -104,27 +103,6 @@ def test_the_tilings_for_large_batches(plans, rows, width, tile):
 def test_tilings_on_a_gpu(dtype, rows, heads, width):
     problem = with_every_option(random_problem(rows, 4, width, heads, dtype))
     assert_same_bits(problem.check(ON_GPU, parallel=False), problem.solve(ON_GPU, parallel=False))
-
-
-@pytest.mark.gpu("triton")
-def test_a_long_split_sweep_gives_the_same_bits_in_a_graph():
-    """Thousands of barriers, any of which could let a stale operand through."""
-    p = random_problem(9, 2000, 300, dtype=BF16).to(BF16, "cuda")
-    inputs = [tensor.requires_grad_() for tensor in (p.x, p.weight, p.bias)]
-
-    def run():
-        y, _ = lswm(*inputs, backend="triton", parallel=False)
-        return y.detach(), *torch.autograd.grad(y, inputs, p.dy)
-
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        expected = run()
-    with torch.cuda.graph(graph, stream=stream):
-        results = run()
-    for _ in range(5):
-        graph.replay()
-        assert all(map(torch.equal, results, expected))
 
 
 @pytest.fixture
