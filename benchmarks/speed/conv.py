@@ -57,7 +57,7 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
             sizes = f"B = {shape.batch}, H = {shape.channels}, L = {shape.length}"
             yield Planned(
                 run.case_name(shape, backward),
-                partial(_case, shape, device, backward, compiled, with_torch=is_headline),
+                partial(_case, shape, device, backward, compiled, index == 0 and backward),
                 curve if shape == Shape(64, 768, shape.length, BF16) else None,
                 Headline(f"fft_conv training, {sizes}", "fft_conv", _RIVALS)
                 if is_headline

@@ -32,6 +32,6 @@ def _bar(case: dict[str, Any]) -> Bar | None:
     return Bar(label, time, fastest, seconds[fastest] / seconds[ours])
 
 
-def table(bars: list[Bar]) -> str:
+def table(bars: list[Bar], rival: str = "Fastest rival") -> str:
     rows = [[bar.label, bar.time, bar.rival, f"{bar.speed_up:.2f}×"] for bar in bars]
-    return records.table(["Case", "Our time", "Fastest rival", "Speed-up"], rows)
+    return records.table(["Case", "Our time", rival, "Speed-up"], rows)

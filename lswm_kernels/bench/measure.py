@@ -5,7 +5,6 @@ import gc
 import math
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lswm_kernels.runtime.devices import synchronize
+from lswm_kernels.runtime import devices
 
 _SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are repeated within one sample
 _LONGEST_WARM_UP = 0.25  # seconds
@@ -129,7 +128,7 @@ def _samples(
             if turn < _FEWEST_SAMPLES or sum(samples[name]) * repeats < seconds:
                 if once < _LONGEST_WARM_UP:
                     method.run()  # or it would pay for the state in which another left the memory
-                samples[name].append(_seconds(method.run, repeats, device))
+                samples[name].append(devices.seconds(method.run, repeats, device))
     return samples
 
 
@@ -158,15 +157,6 @@ def our_failure(measured: dict[str, Any]) -> str | None:
     return "; ".join(reasons) or None
 
 
-def _seconds(run: Callable[[], object], repeats: int, device: torch.device) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(repeats):
-        run()
-    synchronize(device)
-    return (time.perf_counter() - start) / repeats
-
-
 def _peak_memory_and_time(
     run: Callable[[], object], device: torch.device
 ) -> tuple[int | None, float]:
@@ -175,15 +165,15 @@ def _peak_memory_and_time(
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        seconds = _seconds(run, 1, device)
+        seconds = devices.seconds(run, 1, device)
         return torch.cuda.max_memory_allocated(device) - before, seconds
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or freed pages would be reused, and not counted
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     except OSError:  # both need Linux
-        return None, _seconds(run, 1, device)
+        return None, devices.seconds(run, 1, device)
     before = _peak_resident_bytes()
-    seconds = _seconds(run, 1, device)
+    seconds = devices.seconds(run, 1, device)
     return max(0, _peak_resident_bytes() - before), seconds
 
 
