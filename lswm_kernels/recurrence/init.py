@@ -5,9 +5,10 @@ from torch import Tensor
 
 INITS = ("balanced", "published", "long_memory")
 
-_FORGET, _INPUT, _OUTPUT = 0, 1, 5
+_FORGET, _INPUT, _V, _OUTPUT = 0, 1, 4, 5
 _QKV = slice(2, 5)
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 2, 100_000  # steps; half the longest must fit in fp16
+_MOST_SHUT = 10  # at 30, bf16 puts an error of 4% on the input's gradient after training
 
 
 @torch.no_grad()
@@ -42,15 +43,21 @@ def bias_offset(init: str, shape: torch.Size, layer: int) -> Tensor | None:
         return None
     with torch.device("cpu"):
         offset = torch.zeros(shape)
-        # h is a product of q, k and v, which pass no signal near 0. Three bits of a feature's
-        # number give their signs, so that all eight patterns occur equally. The layer's number
-        # flips the sign of h, so that its constant part does not build up in the residual sum.
-        features = torch.arange(offset[..., 0, :].numel()).view_as(offset[..., :1, :]) ^ layer % 2
-        offset[..., _QKV, :] = 0.6 * (1 - 2 * (features >> torch.arange(3)[:, None] & 1))
+        # The layer's number flips the sign of h, so that its constant part does not build up in
+        # the residual sum.
+        offset[..., _QKV, :] = _qkv_away_from_zero(offset, flip=layer % 2)
         # Most channels forget at once, and the last few of each head remember for up to 18 steps.
         offset[..., _FORGET, :] = 10 * torch.linspace(0, 1, shape[-1]) ** 5 - 2
         offset[..., _INPUT, :], offset[..., _OUTPUT, :] = -0.5, 3
     return offset
+
+
+def _qkv_away_from_zero(bias: Tensor, flip: int = 0) -> Tensor:
+    """Biases [..., 3, d] for q, k and v, whose product h passes no signal while they are near 0."""
+    first = bias[..., :1, :]
+    features = torch.arange(first.numel(), device=bias.device).view_as(first) ^ flip
+    # Three bits of a feature's number give the signs, so that all eight patterns occur equally.
+    return 0.6 * (1 - 2 * (features >> torch.arange(3, device=bias.device)[:, None] & 1))
 
 
 def _lengthen_memory(weight: Tensor, bias: Tensor) -> None:
@@ -62,9 +69,13 @@ def _lengthen_memory(weight: Tensor, bias: Tensor) -> None:
     memory = _SHORTEST_MEMORY * (_LONGEST_MEMORY / _SHORTEST_MEMORY) ** spread
     # A forget gate with bias τ/2 − 1 is 1 − 1/τ, so its channel remembers for about τ steps.
     bias[..., _FORGET, :] = memory / 2 - 1
-    # An input gate with bias 1 − g is 1/2g. This g keeps τ steps of noise from burying a memory.
-    shut = (memory / 2) ** 0.75
+    # An input gate with bias 1 − g is 1/2g, and weights g times as large still let an input open
+    # it. Rounding its input to 16 bits spoils its gradient in proportion to g, so g has a limit.
+    root = (memory / 2).sqrt()
+    shut = root.clamp(max=_MOST_SHUT)
     bias[..., _INPUT, :] = 1 - shut
-    # A softsign gate that far shut needs large weights, and then opens abruptly. These keep that
-    # point beyond inputs of unit size, where rounding them to 16 bits would spoil their gradient.
-    weight[..., _INPUT, :, :] *= 1 + 0.3 * (shut[..., None] - 1)
+    weight[..., _INPUT, :, :] *= shut[..., None]
+    # A channel adds up τ values of v, so v starts smaller by √(τ/2), and noise does not fill it.
+    bias[..., _QKV, :] = _qkv_away_from_zero(bias)
+    bias[..., _V, :] /= root
+    weight[..., _V, :, :] /= root[..., None]

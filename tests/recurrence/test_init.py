@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch import nn
 
-from lswm_kernels import LSWM
+from lswm_kernels import LSWM, LSWMEncoder
 from lswm_kernels.accuracy import relative_error
 from lswm_kernels.recurrence.reference import gate
 from tests.recurrence import rounding
@@ -25,21 +26,40 @@ def test_every_head_has_every_time_scale():
 def test_input_gates_are_shut_by_memory_length_but_can_open():
     long = cell(64, init="long_memory")
     memory = 1 / (1 - gate(long.bias[0].double()))
-    assert relative_error(gate(long.bias[1]), (memory / 2) ** -0.75 / 2) < 1e-5
+    assert relative_error(gate(long.bias[1]), (2 * memory).rsqrt().clamp(min=0.05)) < 1e-5
+    opened = torch.randn(4096, 64) @ long.weight[1].T + long.bias[1] > 0
+    share = opened.float().mean(0)[memory > 100]
+    assert share.min() > 0.01 and share.max() < 0.15
 
-    def share_open(std):
-        a = std * torch.randn(4096, 64) @ long.weight[1].T + long.bias[1]
-        return (a > 0).float().mean(0)[memory > 100]
 
-    assert share_open(1).max() == 0 and share_open(4).min() > 0.01
+def bf16_error_of_dx(cell, x):
+    given = {"x": x, "weight": cell.weight.detach(), "bias": cell.bias.detach(), "state": None}
+    problem = random_problem(*x.shape).but(**given).to(torch.bfloat16)
+    exact = problem.to(torch.float64).solve(Backend("cpu"))
+    return errors(rounding.solve(problem), exact)["dx"]
 
 
 def test_bf16_operands_do_not_spoil_the_gradient():
-    long = cell(64, init="long_memory")
-    problem = random_problem(2, 1024, 64).but(weight=long.weight, bias=long.bias, state=None)
-    problem = problem.to(torch.bfloat16)
-    exact = problem.to(torch.float64).solve(Backend("cpu"))
-    assert errors(rounding.solve(problem), exact)["dx"] < 1e-2
+    assert bf16_error_of_dx(cell(64, init="long_memory"), torch.randn(2, 1024, 64)) < 1e-2
+
+
+def test_plain_adam_finds_a_needle_and_bf16_still_gives_the_gradient():
+    def haystacks(rows, length):
+        tokens, needles = torch.randint(8, 16, (rows, length)), torch.randint(8, (rows,))
+        tokens[torch.arange(rows), torch.randint(length // 4, (rows,))] = needles
+        return tokens, needles
+
+    encoder = LSWMEncoder(16, 64, init="long_memory")
+    model = nn.Sequential(encoder, nn.Linear(64, 8))
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for step in range(90):  # the length doubles from 8 to 256
+        tokens, needles = haystacks(32, 8 << step // 15)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens), needles).backward()
+        optimizer.step()
+    tokens, needles = haystacks(100, 256)
+    assert (model(tokens).argmax(1) == needles).sum() >= 95
+    assert bf16_error_of_dx(encoder.lswm.cells[0], encoder.embedding(tokens[:2]).detach()) < 1e-2
 
 
 @pytest.mark.parametrize("std", [1, 10, 1000])
@@ -49,10 +69,9 @@ def test_a_constant_input_leaves_c_far_inside_fp16s_range(std):
         assert LSWM(64, init="long_memory")(x)[1].c.abs().max() < 1000
 
 
-def test_all_else_is_as_published():
-    long, published = cell(16, init="long_memory"), cell(16, init="published")
-    assert torch.equal(long.bias[2:], published.bias[2:])
-    assert torch.equal(long.weight[[0, 2, 3, 4, 5]], published.weight[[0, 2, 3, 4, 5]])
+def test_noise_fills_no_channel():
+    c = LSWM(64, init="long_memory", input_limit=None)(torch.randn(8, 1024, 64))[1].c
+    assert c.std(1).max() < 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
