@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from lswm_kernels.recurrence.reference import gate
+
 INITS = ("balanced", "published", "long_memory")
 
-_FORGET, _INPUT, _V, _OUTPUT = 0, 1, 4, 5
-_QKV = slice(2, 5)
+_FORGET, _INPUT, _Q, _K, _V, _OUTPUT = range(6)
+_QKV = slice(_Q, _OUTPUT)
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 2, 100_000  # steps; half the longest must fit in fp16
 _MOST_SHUT = 10  # at 30, bf16 puts an error of 4% on the input's gradient after training
 
@@ -43,21 +45,35 @@ def bias_offset(init: str, shape: torch.Size, layer: int) -> Tensor | None:
         return None
     with torch.device("cpu"):
         offset = torch.zeros(shape)
-        # The layer's number flips the sign of h, so that its constant part does not build up in
-        # the residual sum.
-        offset[..., _QKV, :] = _qkv_away_from_zero(offset, flip=layer % 2)
+        # Two neighbours share their signs. The layer's number flips the sign of q, so that no
+        # constant part of h builds up in the residual sum.
+        offset[..., _QKV, :] = 0.9 * _signs((_feature_numbers(offset) // 2) ^ (layer % 2))
+        # Each feature has either k or v centred on 0. Then h follows the input about a mean of 0,
+        # as an LSTM's does, and the head's other features still carry the input into that k or v.
+        if shape[-1] > 1:
+            offset[..., _V, 0::2] = offset[..., _K, 1::2] = 0
         # Most channels forget at once, and the last few of each head remember for up to 18 steps.
-        offset[..., _FORGET, :] = 10 * torch.linspace(0, 1, shape[-1]) ** 5 - 2
-        offset[..., _INPUT, :], offset[..., _OUTPUT, :] = -0.5, 3
+        forget = 9 * torch.linspace(0, 1, shape[-1]) ** 5 - 1
+        memory = 1 / (1 - gate(forget))
+        # An input gate of 1/2τ makes c an average over τ steps. A sum would multiply any change
+        # of k's or v's bias by τ, and SGD at a high rate would then diverge.
+        offset[..., _FORGET, :], offset[..., _INPUT, :] = forget, 1 - memory
+        offset[..., _OUTPUT, :] = 3
     return offset
 
 
-def _qkv_away_from_zero(bias: Tensor, flip: int = 0) -> Tensor:
-    """Biases [..., 3, d] for q, k and v, whose product h passes no signal while they are near 0."""
+def _feature_numbers(bias: Tensor) -> Tensor:
+    """0, 1, 2 and so on through all heads, as [..., 1, d]."""
     first = bias[..., :1, :]
-    features = torch.arange(first.numel(), device=bias.device).view_as(first) ^ flip
-    # Three bits of a feature's number give the signs, so that all eight patterns occur equally.
-    return 0.6 * (1 - 2 * (features >> torch.arange(3, device=bias.device)[:, None] & 1))
+    return torch.arange(first.numel(), device=bias.device).view_as(first)
+
+
+def _signs(numbers: Tensor) -> Tensor:
+    """Signs [..., 3, d] for the biases of q, k and v, which let no input in while they are near 0.
+
+    They are three bits of each number, so that all eight patterns occur equally.
+    """
+    return 1 - 2 * (numbers >> torch.arange(3, device=numbers.device)[:, None] & 1)
 
 
 def _lengthen_memory(weight: Tensor, bias: Tensor) -> None:
@@ -76,6 +92,6 @@ def _lengthen_memory(weight: Tensor, bias: Tensor) -> None:
     bias[..., _INPUT, :] = 1 - shut
     weight[..., _INPUT, :, :] *= shut[..., None]
     # A channel adds up τ values of v, so v starts smaller by √(τ/2), and noise does not fill it.
-    bias[..., _QKV, :] = _qkv_away_from_zero(bias)
+    bias[..., _QKV, :] = 0.6 * _signs(_feature_numbers(bias))
     bias[..., _V, :] /= root
     weight[..., _V, :, :] /= root[..., None]

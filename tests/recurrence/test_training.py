@@ -48,6 +48,30 @@ def test_gradients_stay_moderate_over_many_steps(std, mean, heads):
     assert 1e-3 < nn.utils.get_total_norm([p.grad for p in layer.parameters()]) < 10
 
 
+@pytest.mark.parametrize(("depth", "heads"), [(1, 1), (1, 8), (4, 1)])
+def test_the_output_is_mostly_signal_and_about_as_large_as_an_lstms(depth, heads):
+    """A large constant part would saturate attention, and slow whatever reads the output."""
+    x = torch.randn(256, 40, 128)
+    y = LSWM(128, 128, depth, heads=heads)(x)[0][:, -1]
+    lstm_y = nn.LSTM(128, 128, batch_first=True)(x)[0][:, -1]
+    assert y.mean(0).norm() < 0.5 * y.std(0).norm()
+    assert 0.8 < y.std(0).norm() / lstm_y.std(0).norm() < 3
+
+
+def test_a_change_of_bias_moves_slow_channels_no_further_than_fast_ones():
+    """SGD at a high rate diverges otherwise."""
+    layer = LSWM(64).requires_grad_(False)
+    layer.cells[0].bias[3:5] += 0.1
+    moved = layer(torch.zeros(1, 200, 64))[0][0, -1].abs()
+    assert 0.5 < moved[-8:].mean() / moved[:8].mean() < 2
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_the_narrowest_heads_pass_a_signal(width):
+    y, _ = LSWM(16 * width, heads=16)(torch.randn(64, 50, 16 * width))
+    assert y[:, -1].std(0).mean() > 0.05
+
+
 def test_a_layer_passes_a_signal_that_a_published_one_loses():
     x = torch.randn(16, 50, 64)
 
