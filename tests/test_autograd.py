@@ -11,8 +11,7 @@ import torch
 
 import lswm_kernels
 from lswm_kernels import LSWM, LongConv, fft_conv
-from lswm_kernels._torch_compat import needs_dispatcher
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 
 
 @pytest.fixture(params=["lswm", "conv"])
@@ -58,11 +57,36 @@ def test_an_input_that_is_lazily_negated():
     assert torch.equal(fft_conv(u, kernel), fft_conv(u.resolve_neg(), kernel))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_ordinary_calls_skip_the_dispatcher(device):
-    with torch.inference_mode():
-        inferred = torch.ones(1, device=device)
-    assert not needs_dispatcher([inferred, torch.nn.Linear(1, 1, device=device).weight, None, 3])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_profile_names_both_operators(mode):
+    lswm, conv, x = LSWM(4), LongConv(4, 3), torch.randn(2, 3, 4)
+    with torch.profiler.profile() as profile, mode():
+        y = conv(lswm(x)[0])
+        if y.requires_grad:
+            y.sum().backward()
+    names = {event.name.removeprefix("lswm_kernels::") for event in profile.events()}
+    assert {"lswm", "fft_conv"} <= names
+    assert ({"lswm_backward", "fft_conv_backward"} <= names) == y.requires_grad
+
+
+def test_an_eager_call_imports_no_compiler():
+    script = (
+        "import sys, torch; from lswm_kernels import LSWM, H3Conv\n"
+        "H3Conv(4, 3)(LSWM(4)(torch.ones(1, 3, 4), lengths=[2])[0]).sum().backward()\n"
+        "print([m for m in ('torch._dynamo', 'torch.distributed.tensor') if m in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_a_frame_that_dynamo_skips_leaves_the_kernels_alone():
+    graphs, u, kernel = [], torch.randn(2, 3, 4), torch.randn(3, 4)
+
+    @torch.compiler.disable(recursive=False)
+    def skipped():
+        return torch.ops.lswm_kernels.fft_conv(u, kernel, None, None, None, None, False, "torch")
+
+    compiled = torch.compile(lambda: skipped(), backend=lambda g, _: graphs.append(g) or g)
+    assert torch.equal(compiled(), skipped()) and not graphs
 
 
 @pytest.mark.exhaustive
@@ -81,10 +105,11 @@ def test_the_compilers_disk_cache_follows_a_changed_backward(tmp_path):
         return int(subprocess.check_output(command, cwd=tmp_path, env=environment))
 
     assert gradient() == 1
-    with open(package / "autograd.py", "a") as source:
+    with open(package / "_core" / "ops.py", "a") as source:
         source.write(
             "\nreleased = differentiable\n"
-            "def differentiable(name, op, setup, backward):\n"
-            "    return released(name, op, setup, lambda ctx, dy, *_: backward(ctx, 2 * dy))\n"
+            "def differentiable(name, run, fake, setup, backward, *tags):\n"
+            "    doubled = lambda ctx, dy, *_: backward(ctx, 2 * dy)\n"
+            "    return released(name, run, fake, setup, doubled, *tags)\n"
         )
     assert gradient() == 2

@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from lswm_kernels import LSWM, ConvStream, H3Conv, LongConv, LSWMEncoder, fft_conv, lswm, validation
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels import LSWM, ConvStream, H3Conv, LongConv, LSWMEncoder, fft_conv, lswm
+from lswm_kernels._core import checks as validation
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.cli import main
 from lswm_kernels.cli.models import MODELS
 from lswm_kernels.cli.text import Text
 from lswm_kernels.cli.training import Recipe, Run
-from lswm_kernels.recurrence.backends.cuda import backend as cuda_backend
+from lswm_kernels.recurrence.backends import cuda as cuda_backend
 from lswm_kernels.runtime import devices
 from tests.harness.first_use import new_machine  # noqa: F401
 from tests.harness.pretend import GPU, HOST, MixedDevices, pretend_gpu

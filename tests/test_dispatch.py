@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lswm_kernels import LSWM, LongConv, dispatch
+from lswm_kernels import LSWM, LongConv
+from lswm_kernels._core import dispatch
 from lswm_kernels.runtime.devices import MissingSoftware
 
 

@@ -189,10 +189,15 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_the_fault_still_applies(fault):
+    assert (ROOT / fault.path).read_text().count(fault.right) == 1
+    assert (ROOT / fault.tests).exists()
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_the_fault_is_caught(fault, tmp_path):
-    assert (ROOT / fault.path).read_text().count(fault.right) == 1, "the fault no longer applies"
     copy = tmp_path / "project"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "results"))
     (ROOT / ".harness_cache").mkdir(exist_ok=True)

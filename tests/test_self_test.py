@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lswm_kernels.recurrence.backends import trial
-from lswm_kernels.recurrence.backends.triton import backend as triton_backend
+from lswm_kernels.recurrence.backends import triton as triton_backend
 from lswm_kernels.recurrence.backends.triton import plan as triton_plan
 from lswm_kernels.runtime import cuda, devices, self_test
 from lswm_kernels.runtime.cuda import driver

@@ -7,8 +7,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.export.passes import move_to_device_pass
 
+from lswm_kernels._core.lengths import upload
 from lswm_kernels.runtime import devices
-from lswm_kernels.tensors import upload
 
 GPU = torch.device("cuda", 0)
 

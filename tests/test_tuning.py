@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lswm_kernels import tuning
+from lswm_kernels._core import tuning
 from lswm_kernels.cli import main
 from lswm_kernels.runtime import devices
 from tests.conv import problems as conv

@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, glu
 
 from benchmarks.speed import Planned
 from lswm_kernels import LongConv, fft_conv
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.bench.measure import Case, Headline, Method
 
 _ERROR_LIMIT = 1e-5

@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks.speed import Planned
 from lswm_kernels import LSWM, lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.bench import recurrence as run
 from lswm_kernels.bench.measure import Case, Headline, Method
 from lswm_kernels.bench.recurrence import Shape

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lswm_kernels import fft_conv
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.bench.measure import Case, Method
 from lswm_kernels.conv import backends
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lswm_kernels import LSWM, lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.bench.measure import Case, Method
 from lswm_kernels.recurrence import backends, reference
-from lswm_kernels.recurrence.input_scale import scaled_input
+from lswm_kernels.recurrence.reference import scaled_input
 from lswm_kernels.runtime import cpu, structs
 
 # Checking a whole long sequence against a float64 loop would take longer than the benchmark.
@@ -48,7 +48,7 @@ class Inputs:
     def of(cls, x: Tensor, layer: LSWM, backward: bool = True) -> "Inputs":
         """The arguments with which `lswm` does the work of the first cell of `layer`."""
         with torch.no_grad():
-            x, weight, bias, scale = layer.cells[0](x, lambda *arguments: arguments)
+            x, weight, bias, scale = layer.cells[0].operands(x)
             x = x if scale is None else scaled_input(x, scale, weight.shape[-1])
         shape = (layer.heads, 6, weight.shape[-1])
         weight, bias = weight.detach().view(*shape, -1).to(x), bias.detach().view(shape).to(x)

@@ -5,7 +5,8 @@ import math
 
 import torch
 
-from lswm_kernels import fft_conv, lswm, tuning
+from lswm_kernels import fft_conv, lswm
+from lswm_kernels._core import tuning
 from lswm_kernels.bench import recurrence, tables
 from lswm_kernels.cli import options, shapes
 from lswm_kernels.runtime import cache, devices, switches

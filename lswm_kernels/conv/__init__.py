@@ -1,8 +1,10 @@
-"""The FFT long convolution and the layers built on it."""
+"""The FFT long convolution and the layers built on it.
 
-import torch
+A call travels one way: `layers` or `functional` checks it, `ops` ties it into torch, and one of the
+`backends` runs it.
+"""
 
-from lswm_kernels.conv import flops  # noqa: F401 - these modules register themselves with torch
+from lswm_kernels.conv import migrations
+from lswm_kernels.conv.integrations import flops  # noqa: F401 - registers itself with torch
 
-if torch.distributed.is_available():
-    from lswm_kernels.conv import sharding  # noqa: F401
+migrations.keep_paths_of_moved_classes()

@@ -1,14 +1,17 @@
 """`fft_conv`: argument checks, autocast, and the call into the reference or the fused op."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from lswm_kernels._torch_compat import exporting_to_onnx
-from lswm_kernels.autocast import AUTOCAST_DTYPES, autocast_dtype
-from lswm_kernels.conv import backends, onnx, ops, reference
-from lswm_kernels.dispatch import REFERENCE
-from lswm_kernels.tensors import widened
-from lswm_kernels.validation import check_choice, check_tensor
+from lswm_kernels._core.checks import check_choice, check_tensor
+from lswm_kernels._core.compat import exporting_to_onnx
+from lswm_kernels._core.dispatch import REFERENCE
+from lswm_kernels._core.tensors import AUTOCAST_DTYPES, any_is_sharded, autocast_dtype, widened
+from lswm_kernels.conv import backends, ops, reference
+from lswm_kernels.conv.backends.contract import Call
+from lswm_kernels.conv.integrations import onnx
 
 
 def fft_conv(
@@ -64,15 +67,23 @@ def fft_conv(
     if cast:
         u = u.to(cast)
         pre_gate, post_gate = (x if x is None else x.to(cast) for x in (pre_gate, post_gate))
-    optional = skip, pre_gate, post_gate, reverse_kernel
+    call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, bool(circular), resets)
+    return run(call, backend, bool(channel_major))
+
+
+def run(call: Call, backend: str | None, channel_major: bool) -> Tensor:
+    """Takes a checked call to the reference or to the op."""
+    if any_is_sharded(call):
+        from lswm_kernels.conv.integrations.sharding import run_locally
+
+        return run_locally(lambda share: run(share, backend, channel_major), call, channel_major)
     to_onnx = exporting_to_onnx()
     if backend != REFERENCE and not to_onnx:
-        op = ops.convolution if resets is None else ops.packed_convolution
-        return op(u, kernel, *optional, bool(circular), backend, resets, bool(channel_major))
-    skip, pre_gate, post_gate, reverse = (x if x is None else widened(x) for x in optional)
+        op = ops.convolution if call.resets is None else ops.packed_convolution
+        return op(*call[:7], backend, call.resets, channel_major)
+    wide: Any = [x if x is None else widened(x) for x in call[:6]]
     formula = onnx.convolution if to_onnx else reference.convolution
-    y = formula(widened(u), widened(kernel), skip, pre_gate, post_gate, reverse, circular, resets)
-    y = y.to(u.dtype)
+    y = formula(*wide, call.circular, call.resets).to(call.u.dtype)  # type: ignore[call-arg]
     if to_onnx:  # ONNX has no layouts
         return y
     return y.transpose(0, 1).contiguous().transpose(0, 1) if channel_major else y.contiguous()

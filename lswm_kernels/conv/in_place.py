@@ -1,18 +1,21 @@
-"""Splits and joins whose results are written straight to their places, and so are never copied.
+"""A split whose chunks' gradients are written straight to their places in the whole one.
 
-Each is the plain torch operation where a compiler, an exporter or a transform is watching.
+That saves `H3Conv` a copy of its largest gradient, which is about a sixth of a training step. Where
+a compiler or a transform is watching, each function here is the plain torch operation.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu
 
-from lswm_kernels._torch_compat import needs_dispatcher
-from lswm_kernels.autograd import is_plain_backward
-from lswm_kernels.conv.layouts import empty_rows
+from lswm_kernels._core.ops import in_forward_mode
+from lswm_kernels._core.tensors import is_plain
+from lswm_kernels.conv.backends.contract import empty_rows
+
+Place = Callable[[Tensor], Tensor | None]
 
 
 def split_channels(rows: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -21,19 +24,24 @@ def split_channels(rows: Tensor, count: int) -> tuple[Tensor, ...]:
     An operation that reads a chunk can ask `gradient_place` where that chunk's gradient belongs in
     the whole one, and write it there. If any does not, the gradients are concatenated as usual.
     """
-    if not rows.requires_grad or needs_dispatcher([rows]):
+    if not (rows.requires_grad and is_plain(rows)) or in_forward_mode(rows):
         return rows.chunk(count, 1)
     return _Split.apply(rows, count)
 
 
-def gradient_place(rows: Tensor | None) -> Callable[[], Tensor | None] | None:
-    """For a chunk from `split_channels`: a function that claims its place, in the backward pass."""
-    if rows is None or torch.compiler.is_compiling():
+def gradient_place(rows: Tensor | None) -> Place | None:
+    """For a chunk from `split_channels`: a function that claims its place in the backward pass.
+
+    The function takes the gradient that came in, and gives None if there is no place after all.
+    """
+    if rows is None or (whole := getattr(rows.grad_fn, "whole_gradient", None)) is None:
         return None
-    if (whole := getattr(rows.grad_fn, "whole_gradient", None)) is None:
-        return None
-    index = rows.output_nr
-    return lambda: whole.claim(index)
+    return functools.partial(whole.claim, rows.output_nr)
+
+
+def _may_write(incoming: Tensor) -> bool:
+    """Whether nothing will differentiate or batch this backward pass."""
+    return not torch.is_grad_enabled() and is_plain(incoming)
 
 
 class _WholeGradient:
@@ -44,9 +52,9 @@ class _WholeGradient:
         self.whole: Tensor | None = None
         self.claimed: set[int] = set()
 
-    def claim(self, index: int) -> Tensor | None:
+    def claim(self, index: int, incoming: Tensor) -> Tensor | None:
         """None for the second reader of a chunk, whose gradient autograd has to add."""
-        if index in self.claimed:
+        if index in self.claimed or not _may_write(incoming):
             return None
         if self.whole is None:
             self.whole = empty_rows(self.like, channel_major=True)
@@ -55,17 +63,22 @@ class _WholeGradient:
 
     def assemble(self, chunks: tuple[Tensor, ...]) -> Tensor:
         whole, self.whole, self.claimed = self.whole, None, set()
-        if whole is None or not is_plain_backward(chunks):
+        if whole is None or not all(map(_may_write, chunks)):
             return torch.cat(chunks, 1)
         in_place = all(map(Tensor.is_set_to, chunks, whole.chunk(self.count, 1)))
         return whole if in_place else torch.cat(chunks, 1)
 
 
 class _Split(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, count: int) -> tuple[Tensor, ...]:
-        ctx.whole_gradient = _WholeGradient(rows, count)
+    def forward(rows: Tensor, count: int) -> tuple[Tensor, ...]:
         return rows.chunk(count, 1)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Any) -> None:
+        ctx.whole_gradient = _WholeGradient(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *chunks: Tensor) -> tuple[Tensor, None]:
@@ -74,8 +87,7 @@ class _Split(torch.autograd.Function):
 
 def by_head(rows: Tensor, head_dim: int, axis: int) -> Tensor:
     """[B, H, L] -> [heads, head_dim, head_dim, B, L], repeated along `axis`, which is 1 or 2."""
-    place = gradient_place(rows)
-    if place is None or needs_dispatcher([rows]):
+    if not is_plain(rows) or (place := gradient_place(rows)) is None:
         return _by_head(rows, head_dim).unsqueeze(axis)
     return _RepeatedByHead.apply(rows, head_dim, axis, place)
 
@@ -87,37 +99,19 @@ def _by_head(rows: Tensor, head_dim: int) -> Tensor:
 class _RepeatedByHead(torch.autograd.Function):
     """Sums the repeats' gradients straight into their place."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, head_dim: int, axis: int, place: Any) -> Tensor:
-        ctx.axis, ctx.place = axis, place
+    def forward(rows: Tensor, head_dim: int, axis: int, place: Place) -> Tensor:
         return _by_head(rows, head_dim).unsqueeze(axis).expand(-1, head_dim, head_dim, -1, -1)
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, _, ctx.axis, ctx.place = inputs
+
+    @staticmethod
     def backward(ctx: Any, repeats: Tensor) -> tuple[Tensor, None, None, None]:
-        gradient = ctx.place() if is_plain_backward([repeats]) else None
-        if gradient is None:
+        if (gradient := ctx.place(repeats)) is None:
             return repeats.sum(ctx.axis).flatten(0, 1).transpose(0, 1), None, None, None
         torch.sum(repeats, ctx.axis, out=_by_head(gradient, repeats.shape[1]))
         return gradient, None, None, None
-
-
-def joined_gelu(parts: list[Tensor]) -> Tensor:
-    """`gelu(torch.cat(parts))`, where each part's result is written straight to its place."""
-    if len(parts) == 1:
-        return gelu(parts[0])
-    return gelu(torch.cat(parts)) if needs_dispatcher(parts) else _JoinedGelu.apply(*parts)
-
-
-class _JoinedGelu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *parts: Tensor) -> Tensor:
-        ctx.save_for_backward(*parts)
-        joined = parts[0].new_empty(len(parts) * len(parts[0]), *parts[0].shape[1:])
-        for part, place in zip(parts, joined.chunk(len(parts)), strict=True):
-            torch.ops.aten.gelu.out(part, out=place)
-        return joined
-
-    @staticmethod
-    def backward(ctx: Any, joined: Tensor) -> tuple[Tensor, ...]:
-        parts = ctx.saved_tensors
-        return tuple(map(torch.ops.aten.gelu_backward, joined.chunk(len(parts)), parts))

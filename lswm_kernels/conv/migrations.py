@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from lswm_kernels.constants import Entries, constant
-from lswm_kernels.conv.stream import Stream, Tile
+from lswm_kernels._core.constants import Entries, constant, keep_stored_paths
+from lswm_kernels.conv.stream import ConvStream, Stream, Tile
 
 if TYPE_CHECKING:
     from lswm_kernels.conv.layers.butterfly import LearnedTransform
@@ -111,8 +111,15 @@ def _stream_of_0_1(stream: Stream) -> Stream:
     )
 
 
-# Release 0.1 stored streams and tiles under this module's name.
-_MODULE_OF_0_1 = "lswm_kernels.conv.layers.generation"
-torch.serialization.add_safe_globals(
-    [(Stream, f"{_MODULE_OF_0_1}.Stream"), (Tile, f"{_MODULE_OF_0_1}.Tile")]
-)
+def keep_paths_of_moved_classes() -> None:
+    from lswm_kernels.conv.layers.cache import ConvCache, Origin
+
+    keep_stored_paths(
+        {
+            "lswm_kernels.conv.layers.generation.Stream": Stream,  # 0.1
+            "lswm_kernels.conv.layers.generation.Tile": Tile,  # 0.1
+            "lswm_kernels.conv.layers.generation.ConvCache": ConvCache,
+            "lswm_kernels.conv.layers.generation.Origin": Origin,
+            "lswm_kernels.conv.generation.ConvStream": ConvStream,
+        }
+    )

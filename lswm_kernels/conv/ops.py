@@ -1,33 +1,26 @@
-"""The convolution's custom ops and their autograd. Nothing but inputs is saved for backward.
+"""The convolution's ops: flat arguments in, a call record to a backend, tensors out.
 
-The ops choose the backend themselves, because the choice depends on the length, which a compiled or
-exported model may leave open. Stored programs name the forward op, so its schema may only gain
-arguments that have defaults.
+Nothing but inputs is saved for the backward.
 
-Each op has a second overload, `packed`, for calls with `resets`. The host reads those, so the
-overload has the tag that keeps it out of `torch.compile`'s CUDA graphs. Other calls stay in them.
+Calls with `resets` have ops of their own, named `packed`. The host reads `resets`, so those ops
+have the tag that keeps them out of `torch.compile`'s CUDA graphs. Other calls stay in the graphs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lswm_kernels.autograd import (
-    differentiable,
-    final_derivative,
-    is_plain_backward,
-    refuse_tangents,
-)
-from lswm_kernels.conv import backends, taps
-from lswm_kernels.conv.backends.contract import Call, Gradients, Sweeps
+from lswm_kernels._core.lengths import refuse_capture
+from lswm_kernels._core.ops import define, differentiable, final_derivative
+from lswm_kernels.conv import backends
+from lswm_kernels.conv.backends import taps
+from lswm_kernels.conv.backends.contract import Call, Gradients, Sweeps, empty_rows, is_channel_last
 from lswm_kernels.conv.in_place import gradient_place
-from lswm_kernels.conv.layouts import empty_rows, is_channel_last
-from lswm_kernels.tensors import refuse_capture
 
-NAMES = Gradients._fields  # the operands, in the order of every signature here
-TAPS = ("kernel", "skip", "reverse_kernel")
+# Where these stand among the operands, in every signature here and in `Gradients`.
+_ROWS, _TAPS = (0, 3, 4), (1, 2, 5)
 
 
 def _run_forward(
@@ -42,7 +35,6 @@ def _run_forward(
     resets: Tensor | None = None,
     channel_major: bool = False,
 ) -> Tensor:
-    refuse_tangents("fft_conv")
     refuse_capture_of(resets, u.device)
     chosen, y = _choose(backend, u), empty_rows(u, channel_major)
     if y.numel():
@@ -68,9 +60,34 @@ def _run_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Each operand's gradient, or an empty tensor where it is not wanted."""
     call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets)
-    rows = _empty_row_gradients(dy, wanted, channel_major, channel_last)
-    gradients = _differentiate(call, dy, wanted, rows, backend)
-    return tuple(dy.new_empty(0) if x is None else x for x in gradients)  # type: ignore[return-value]
+    du, dpre_gate, dpost_gate = _empty_row_gradients(dy, wanted, channel_major, channel_last)
+    dkernel, dskip, dreverse = _differentiate(call, dy, wanted, backend, du, dpre_gate, dpost_gate)
+    return _or_empty(dy, du, dkernel, dskip, dpre_gate, dpost_gate, dreverse)
+
+
+def _run_backward_into(
+    u: Tensor,
+    kernel: Tensor,
+    skip: Tensor | None,
+    pre_gate: Tensor | None,
+    post_gate: Tensor | None,
+    reverse_kernel: Tensor | None,
+    dy: Tensor,
+    wanted: list[bool],
+    circular: bool,
+    backend: str | None,
+    resets: Tensor | None,
+    du: Tensor | None,
+    dpre_gate: Tensor | None,
+    dpost_gate: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For `in_place`: fills the gradients of u and the gates, and returns those of the taps."""
+    call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets)
+    return _or_empty(dy, *_differentiate(call, dy, wanted, backend, du, dpre_gate, dpost_gate))
+
+
+def _or_empty(like: Tensor, *gradients: Tensor | None) -> Any:
+    return tuple([like.new_empty(0) if gradient is None else gradient for gradient in gradients])
 
 
 def refuse_capture_of(resets: Tensor | None, device: torch.device) -> None:
@@ -87,30 +104,19 @@ def _choose(backend: str | None, u: Tensor) -> Sweeps:
 
 
 def _empty_row_gradients(
-    dy: Tensor,
-    wanted: list[bool],
-    channel_major: bool,
-    channel_last: Sequence[bool] | None,
-    places: Sequence[Any] = (None, None, None),
+    dy: Tensor, wanted: list[bool], channel_major: bool, channel_last: Sequence[bool] | None
 ) -> list[Tensor | None]:
-    """For u and the gates. Each is channel-last if its operand is, and otherwise lies as y does.
-
-    `places` holds what `gradient_place` gave for each.
-    """
-    wants_u, _, _, wants_pre_gate, wants_post_gate, _ = wanted
-    gradients: list[Tensor | None] = []
-    for index, wants in enumerate((wants_u, wants_pre_gate, wants_post_gate)):
-        gradient = places[index]() if wants and places[index] else None
-        if wants and gradient is None:
-            gradient = empty_rows(dy, channel_major, bool(channel_last and channel_last[index]))
-        gradients.append(gradient)
-    return gradients
+    """For u and the gates. Each is channel-last if its operand is, and otherwise lies as y does."""
+    return [
+        empty_rows(dy, channel_major, last) if wanted[index] else None
+        for index, last in zip(_ROWS, channel_last or (False,) * 3, strict=True)
+    ]
 
 
 def _differentiate(
-    call: Call, dy: Tensor, wanted: list[bool], rows: list[Tensor | None], backend: str | None
+    call: Call, dy: Tensor, wanted: list[bool], backend: str | None, *rows: Tensor | None
 ) -> list[Tensor | None]:
-    """The gradients in the order of NAMES. Those of u and the gates are written to `rows`."""
+    """Writes the gradients of u and the gates to `rows`, and returns those of the taps."""
     refuse_capture_of(call.resets, dy.device)
     du, dpre_gate, dpost_gate = rows
     if not dy.numel():
@@ -134,45 +140,34 @@ def _empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
 
 
 def _fake_forward(u: Tensor, *others: Any) -> Tensor:
-    channel_major = len(others) == 9 and others[-1]  # the dispatcher leaves out trailing defaults
-    return empty_rows(u, channel_major)
+    return empty_rows(u, channel_major=others[-1])
 
 
-def _fake_backward(
-    u: Tensor,
-    kernel: Tensor,
-    skip: Tensor | None,
-    pre_gate: Tensor | None,
-    post_gate: Tensor | None,
-    reverse_kernel: Tensor | None,
-    dy: Tensor,
-    wanted: list[bool],
-    circular: bool,
-    backend: str | None,
-    resets: Tensor | None = None,
-    channel_major: bool = False,
-    channel_last: Sequence[bool] | None = None,
-) -> tuple[Tensor, ...]:
+def _fake_tap_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    dy, wanted = arguments[6:8]
+    return _or_empty(dy, *(_empty_if(wanted[index], arguments[index]) for index in _TAPS))
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    dy, wanted, *_, channel_major, channel_last = arguments[6:]
     du, dpre_gate, dpost_gate = _empty_row_gradients(dy, wanted, channel_major, channel_last)
-    _, wants_kernel, wants_skip, _, _, wants_reverse = wanted
-    dkernel, dskip = _empty_if(wants_kernel, kernel), _empty_if(wants_skip, skip)
-    gradients = du, dkernel, dskip, dpre_gate, dpost_gate, _empty_if(wants_reverse, reverse_kernel)
-    return tuple(dy.new_empty(0) if x is None else x for x in gradients)
+    dkernel, dskip, dreverse = _fake_tap_gradients(*arguments)
+    return _or_empty(dy, du, dkernel, dskip, dpre_gate, dpost_gate, dreverse)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *operands, ctx.circular, ctx.backend, resets, ctx.channel_major = inputs
-    u, _, _, pre_gate, post_gate, _ = operands
-    ctx.wanted = list(ctx.needs_input_grad[: len(NAMES)])
-    ctx.channel_last = [x is not None and is_channel_last(x) for x in (u, pre_gate, post_gate)]
-    ctx.places = gradient_place(u), gradient_place(pre_gate), gradient_place(post_gate)
+    rows = [operands[index] for index in _ROWS]
+    ctx.wanted = list(ctx.needs_input_grad[: len(operands)])
+    ctx.channel_last = [x is not None and is_channel_last(x) for x in rows]
+    ctx.places = [gradient_place(x) for x in rows]
     # y is linear in u, in each gate and in the taps. So the gradient of one of these four factors
     # reads the other three, and a factor that alone wants a gradient need not be saved.
-    wanted = [name for name, wants in zip(NAMES, ctx.wanted, strict=True) if wants]
-    unread = TAPS if set(wanted).issubset(TAPS) else wanted if len(wanted) == 1 else ()
+    wanted = [index for index, wants in enumerate(ctx.wanted) if wants]
+    unread = _TAPS if set(wanted).issubset(_TAPS) else wanted if len(wanted) == 1 else ()
     ctx.unsaved = {}
-    for name in unread:
-        if (operand := operands[index := NAMES.index(name)]) is not None:
+    for index in unread:
+        if (operand := operands[index]) is not None:
             ctx.unsaved[index], operands[index] = (operand.shape, operand.dtype), None
     ctx.save_for_backward(*operands, resets)
 
@@ -181,32 +176,35 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     *operands, resets = ctx.saved_tensors
     for index, (shape, dtype) in ctx.unsaved.items():  # a stand-in gives the shape and the dtype
         operands[index] = dy.new_empty((), dtype=dtype).expand(shape)
-    wanted, layout = ctx.wanted, (ctx.channel_major, ctx.channel_last)
-    if is_plain_backward((dy, resets, *operands)):
-        rows = _empty_row_gradients(dy, wanted, *layout, ctx.places)
-        call = Call._make((*operands, ctx.circular, resets))
-        gradients = _differentiate(call, dy, wanted, rows, ctx.backend)
+    arguments = (*operands, dy, ctx.wanted, ctx.circular, ctx.backend, resets)
+    layout = ctx.channel_major, ctx.channel_last
+    places = [place and place(dy) for place in ctx.places]
+    if any(place is not None for place in places):
+        du, dpre_gate, dpost_gate = rows = [
+            empty_rows(dy, ctx.channel_major, last)
+            if place is None and ctx.wanted[index]
+            else place
+            for index, place, last in zip(_ROWS, places, ctx.channel_last, strict=True)
+        ]
+        dkernel, dskip, dreverse = _gradients_into(*arguments, *rows)
+        gradients = du, dkernel, dskip, dpre_gate, dpost_gate, dreverse
     else:
-        op = _gradients if resets is None else _packed_gradients
-        results = op(*operands, dy, wanted, ctx.circular, ctx.backend, resets, *layout)
-        gradients = [x if wants else None for x, wants in zip(results, wanted, strict=True)]
-    return (*gradients, None, None, None, None)
+        gradients = (_gradients if resets is None else _packed_gradients)(*arguments, *layout)
+    wanted = [x if wants else None for x, wants in zip(gradients, ctx.wanted, strict=True)]
+    return (*wanted, None, None, None, None)
 
 
-def _overloads(name: str, body: Callable[..., Any], fake: Callable[..., Any]) -> list[Any]:
-    overloads = []
-    for suffix, tags in (("", []), (".packed", [torch.Tag.cudagraph_unsafe])):
-        op = torch.library.custom_op(
-            f"lswm_kernels::{name}{suffix}", body, mutates_args=(), tags=tags
-        )
-        op.register_fake(fake)
-        overloads.append(op)
-    return overloads
-
-
-forward_op, packed_forward_op = _overloads("fft_conv", _run_forward, _fake_forward)
-backward_op, packed_backward_op = _overloads("fft_conv_backward", _run_backward, _fake_backward)
-_gradients = final_derivative("fft_conv", backward_op)
-_packed_gradients = final_derivative("fft_conv", packed_backward_op)
-convolution = differentiable("fft_conv", forward_op, _setup_context, _backward)
-packed_convolution = differentiable("fft_conv", packed_forward_op, _setup_context, _backward)
+_FORWARD = _run_forward, _fake_forward, _setup_context, _backward
+_UNSAFE = [torch.Tag.cudagraph_unsafe]
+convolution = differentiable("fft_conv", *_FORWARD)
+packed_convolution = differentiable("fft_conv_packed", *_FORWARD, _UNSAFE)
+_gradients = final_derivative("fft_conv_backward", _run_backward, _fake_backward)
+_packed_gradients = final_derivative(
+    "fft_conv_packed_backward", _run_backward, _fake_backward, _UNSAFE
+)
+_gradients_into = define(
+    "fft_conv_backward_into",
+    _run_backward_into,
+    _fake_tap_gradients,
+    mutates=("du", "dpre_gate", "dpost_gate"),
+)

@@ -1,12 +1,10 @@
 """The LSWM recurrence.
 
-A call travels one way: `layers` or `functional` checks it, `resolve` decides how it runs, `ops`
-ties it into autograd, `schedules` may cut it up in time, and one of the `backends` runs it.
+A call travels one way: `layers` or `functional` checks it, `ops` ties it into torch, `schedules`
+may cut it up in time, and one of the `backends` runs it.
 """
 
-import torch
+from lswm_kernels.recurrence import migrations
+from lswm_kernels.recurrence.integrations import flops  # noqa: F401 - registers itself with torch
 
-from lswm_kernels.recurrence import flops  # noqa: F401 - these register themselves with torch
-
-if torch.distributed.is_available():
-    from lswm_kernels.recurrence import sharding  # noqa: F401
+migrations.keep_paths_of_moved_classes()

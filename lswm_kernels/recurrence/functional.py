@@ -1,15 +1,55 @@
-"""`lswm`, the bare recurrence, and the checks of its arguments."""
+"""`lswm`: argument checks, autocast, and the call into the reference or the op."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lswm_kernels.autocast import AUTOCAST_DTYPES, autocast_dtype
-from lswm_kernels.recurrence.call import control_of
-from lswm_kernels.recurrence.resolve import Options, run
-from lswm_kernels.recurrence.state import LSWMState, stacked, unstacked
-from lswm_kernels.validation import check_tensor, checked_lengths
+from lswm_kernels._core.checks import check_choice, check_positive, check_tensor
+from lswm_kernels._core.compat import exporting_to_onnx
+from lswm_kernels._core.dispatch import REFERENCE
+from lswm_kernels._core.lengths import checked_lengths, padding_mask
+from lswm_kernels._core.tensors import (
+    AUTOCAST_DTYPES,
+    any_is_sharded,
+    autocast_dtype,
+    cast,
+    without_autocast,
+)
+from lswm_kernels.recurrence import backends, ops, reference
+from lswm_kernels.recurrence.integrations import onnx
+from lswm_kernels.recurrence.reference import control_of, scaled_input
+from lswm_kernels.recurrence.schedules.recompute import segment_count
+from lswm_kernels.recurrence.state import LSWMState, default_state, stacked, state_dtype, unstacked
+
+
+class Inputs(NamedTuple):
+    """A checked call's tensors before the op, with any strides and floating dtypes."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    state: Tensor | None = None  # None stands for the default state
+    control: Tensor | None = None
+    input_scale: Tensor | None = None
+    output_gain: Tensor | None = None
+
+
+class Options(NamedTuple):
+    """What the user asked for. `lswm` documents each."""
+
+    backend: str | None
+    parallel: bool | None
+    recompute: bool
+    grad_clip: float | None
+
+    def checked(self) -> "Options":
+        check_choice("backend", self.backend, backends.CHOICES)
+        check_choice("parallel", self.parallel, (False, True, None))
+        check_choice("recompute", self.recompute, (False, True))
+        check_positive("grad_clip", self.grad_clip)
+        return self
 
 
 def lswm(
@@ -55,8 +95,50 @@ def lswm(
         padding = padding_mask(checked_lengths(lengths, rows, steps, x.device), steps)
     if resets is not None:
         check_tensor("resets", resets, (rows, steps), (torch.bool,), x.device)
-    y, final = run(options, initial, control_of(padding, resets), x, weight, bias)
+    y, final = run(Inputs(x, weight, bias, initial, control_of(padding, resets)), options)
     return y, unstacked(final)
+
+
+def run(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    """Takes a checked call to the reference or to the op. Returns y and the final state."""
+    if any_is_sharded(inputs):
+        from lswm_kernels.recurrence.integrations.sharding import run_locally
+
+        return run_locally(lambda share: run(share, options), inputs)
+    x, weight, bias, state, control, input_scale, output_gain = inputs
+    autocast, precise = autocast_dtype(x), state_dtype(x.dtype)
+    state, bias = default_state(x) if state is None else cast(state, precise), cast(bias, precise)
+    scales = cast(input_scale, precise), cast(output_gain, precise)
+    if options.backend == REFERENCE or exporting_to_onnx():
+        y, final = _by_reference(
+            Inputs(x, weight, bias, state, control, *scales), options.grad_clip
+        )
+    else:
+        segments = 1  # keeps nothing, yet lets a program that is exported like this train
+        if torch.is_grad_enabled() and (
+            x.requires_grad or weight.requires_grad or bias.requires_grad or state.requires_grad
+        ):
+            segments = segment_count(x) if options.recompute else 0
+        schedule = options.backend, options.parallel, segments, options.grad_clip
+        y, final, _ = ops.recurrence(x, weight, bias, state, control, *schedule, *scales, autocast)
+    return cast(y, autocast or x.dtype), final
+
+
+def _by_reference(inputs: Inputs, grad_clip: float | None) -> tuple[Tensor, Tensor]:
+    x, weight, bias, state, control, input_scale, output_gain = inputs
+    assert state is not None
+    if weight.dim() == 3:
+        weight, bias = weight[None], bias[None]
+    x, weight = cast(x, state.dtype), cast(weight, state.dtype)
+    if input_scale is not None:
+        x = scaled_input(x, input_scale, weight.shape[-1])
+    if exporting_to_onnx():
+        y, final = onnx.recurrence(x, weight, bias, state, control)
+    else:
+        with without_autocast(x):
+            y, fields = reference.recurrence(x, weight, bias, state.unbind(1), control, grad_clip)
+            final = torch.stack(fields, 1)
+    return y if output_gain is None else y * output_gain, final
 
 
 def check_parameters(weight: Tensor, bias: Tensor, x: Tensor) -> None:
@@ -70,9 +152,3 @@ def check_parameters(weight: Tensor, bias: Tensor, x: Tensor) -> None:
     dtypes, device = AUTOCAST_DTYPES if autocast_dtype(x) else (x.dtype,), x.device
     check_tensor("weight", weight, shape, dtypes, device)
     check_tensor("bias", bias, shape[:-1], dtypes, device)
-
-
-def padding_mask(lengths: Tensor, steps: int) -> Tensor:
-    """[B, T], true past each row's length."""
-    # `new_ones`, unlike `arange`, gives a DTensor for a DTensor.
-    return lengths.new_ones(steps, dtype=torch.int64).cumsum(0) > lengths[:, None]

@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lswm_kernels.constants import Entries, constant
+from lswm_kernels._core.constants import Entries, constant, keep_stored_paths
 
 if TYPE_CHECKING:
-    from lswm_kernels.recurrence.cell import Cell
     from lswm_kernels.recurrence.layers import LSWM
+    from lswm_kernels.recurrence.layers.cell import Cell
 
+VERSION = 2
 EARLIER_SETTINGS = (
     'Release 0.2 had output_gain=1. Release 0.1 had init="published", residual=False, '
     "input_limit=None and output_gain=1."
@@ -120,3 +121,16 @@ def unpickled_cell(cell: "Cell") -> None:
         cell.register_buffer("input_scale", None)
     if cell.input_scale is not None:
         cell.input_scale.masked_fill_(cell.input_scale.isinf(), 0)
+
+
+def keep_paths_of_moved_classes() -> None:
+    from lswm_kernels.recurrence.layers.cell import Cell
+    from lswm_kernels.recurrence.layers.encoder import LSWMEncoder
+
+    keep_stored_paths(
+        {
+            "lswm_kernels.recurrence.layers.Cell": Cell,  # 0.1
+            "lswm_kernels.recurrence.cell.Cell": Cell,
+            "lswm_kernels.recurrence.encoder.LSWMEncoder": LSWMEncoder,
+        }
+    )

@@ -1,6 +1,4 @@
-"""The recurrence as two custom ops: flat arguments in, a call record to a backend, tensors out.
-
-Stored programs hold these schemas, so a schema may only gain arguments that have defaults.
+"""The recurrence's ops: flat arguments in, a call record to a backend, tensors out.
 
 `segments` is the number of segments that the backward recomputes. With 0, the forward keeps what
 the backend saves at every step. Otherwise it keeps x, and the states between the segments.
@@ -12,22 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lswm_kernels.autograd import differentiable, final_derivative, refuse_tangents
+from lswm_kernels._core.checks import check_tensor
+from lswm_kernels._core.ops import differentiable, final_derivative
+from lswm_kernels._core.tensors import cast, unit_stride
 from lswm_kernels.recurrence import backends
-from lswm_kernels.recurrence.backends.contract import Sweeps
-from lswm_kernels.recurrence.call import (
+from lswm_kernels.recurrence.backends.contract import (
     Backward,
     Forward,
     Gradients,
+    Sweeps,
     as_input,
     empty_saved,
     input_dtype,
 )
 from lswm_kernels.recurrence.schedules import recompute
 from lswm_kernels.recurrence.schedules.parallel import TimeParallel
+from lswm_kernels.recurrence.state import state_dtype
 from lswm_kernels.runtime import devices
-from lswm_kernels.tensors import cast, unit_stride
-from lswm_kernels.validation import check_tensor
 
 
 def _sweeps(
@@ -54,43 +53,25 @@ def _empty_kept(x: Tensor, state: Tensor, operands: torch.dtype, segments: int) 
     return state.new_empty((segments - 1, *state.shape))
 
 
-def run_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    state: Tensor,
-    control: Tensor | None,
-    backend: str | None,
-    parallel: bool | None,
-    segments: int,
-    grad_clip: float | None,
-    input_scale: Tensor | None,
-    output_gain: Tensor | None,
-    dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The op, for arguments that are known to agree."""
-    operands = _operands(backend, x, dtype)
-    sweeps = _sweeps(backend, parallel, weight, operands)
-    y, kept = x.new_empty(x.shape, dtype=operands), _empty_kept(x, state, operands, segments)
-    if y.numel() == 0:
-        return y, state.clone(memory_format=torch.contiguous_format), kept
-    call = Forward(
-        x if segments > 1 else as_input(x, operands, input_scale),
-        _as_weight(weight, operands, state),
-        bias.contiguous(),
-        state.contiguous(),
-        unit_stride(control),
-        y,
-        None if segments else kept,
-        input_scale,
-        output_gain,
-    )
-    final = recompute.forward(sweeps, call, kept) if segments > 1 else sweeps.forward(call)
-    return y, final, kept
+def _check_agreement(
+    x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, *optional: Any
+) -> None:
+    """A traced program skips `lswm`'s checks, and may have moved to another device since then."""
+    control, input_scale, output_gain = optional
+    shape, device, precise = weight.shape, x.device, state_dtype(x.dtype)
+    rows, features = state.shape[0], shape[-1] * (shape[0] if len(shape) == 4 else 1)
+    check_tensor("x", x, (rows, x.shape[1], features), device=weight.device)
+    check_tensor("bias", bias, shape[:-1], (precise,), device)
+    check_tensor("state", state, (rows, 5, features), (precise,), device)
+    if control is not None:
+        check_tensor("control", control, x.shape[:2], (torch.uint8,), device)
+    if input_scale is not None:
+        check_tensor("input_scale", input_scale, (2,), (precise,), device)
+    if output_gain is not None:
+        check_tensor("output_gain", output_gain, (), (precise,), device)
 
 
-@torch.library.custom_op("lswm_kernels::lswm", mutates_args=())
-def forward_op(
+def _run_forward(
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
@@ -105,39 +86,37 @@ def forward_op(
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns y, the final state, and what is kept for the backward."""
-    refuse_tangents("lswm")
-    # A traced program skips `lswm`'s checks, and may have moved to another device since then.
-    heads, width = (len(weight) if weight.dim() == 4 else 1), weight.shape[-1]
-    check_tensor("x", x, (len(state), "T", heads * width), device=weight.device)
-    check_tensor("bias", bias, weight.shape[:-1], (weight.dtype, torch.float32), x.device)
-    check_tensor("state", state, ("B", 5, heads * width), (bias.dtype,), x.device)
-    if control is not None:
-        check_tensor("control", control, x.shape[:2], (torch.uint8,), x.device)
-    if input_scale is not None:
-        check_tensor("input_scale", input_scale, (2,), (bias.dtype,), x.device)
-        input_scale = input_scale.contiguous()
-    if output_gain is not None:
-        check_tensor("output_gain", output_gain, (), (bias.dtype,), x.device)
-    options = (backend, parallel, segments, grad_clip, input_scale, output_gain, dtype)
-    return run_forward(x, weight, bias, state, control, *options)
-
-
-@forward_op.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    # The dispatcher leaves out trailing defaults.
-    _control, backend, _parallel, segments, _clip, _scale, _gain, dtype, *_ = (
-        *rest,
-        None,
-        None,
-        None,
+    _check_agreement(x, weight, bias, state, control, input_scale, output_gain)
+    operands = _operands(backend, x, dtype)
+    sweeps = _sweeps(backend, parallel, weight, operands)
+    y, kept = x.new_empty(x.shape, dtype=operands), _empty_kept(x, state, operands, segments)
+    if y.numel() == 0:
+        return y, state.clone(memory_format=torch.contiguous_format), kept
+    call = Forward(
+        x if segments > 1 else as_input(x, operands, input_scale),
+        _as_weight(weight, operands, state),
+        bias.contiguous(),
+        state.contiguous(),
+        unit_stride(control),
+        y,
+        None if segments else kept,
+        unit_stride(input_scale),
+        output_gain,
     )
+    final = recompute.forward(sweeps, call, kept) if segments > 1 else sweeps.forward(call)
+    return y, final, kept
+
+
+def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, *rest: Any) -> Any:
+    control, backend, _parallel, segments, _grad_clip, input_scale, output_gain, dtype = rest
+    # A single tensor on the meta device brings a call here, and must not give a result of noise.
+    _check_agreement(x, weight, bias, state, control, input_scale, output_gain)
     operands = _operands(backend, x, dtype)
     kept = _empty_kept(x, state, operands, segments)
     return x.new_empty(x.shape, dtype=operands), state.new_empty(state.shape), kept
 
 
-@torch.library.custom_op("lswm_kernels::lswm_backward", mutates_args=())
-def backward_op(
+def _run_backward(
     kept: Tensor,
     weight: Tensor,
     state: Tensor,
@@ -194,12 +173,11 @@ def backward_op(
     return dx, result.weight, result.bias, result.state
 
 
-@backward_op.register_fake
-def _(
+def _fake_backward(
     kept: Tensor, weight: Tensor, state: Tensor, dstate: Tensor, x: Tensor | None, *rest: Any
 ) -> Any:
     _bias, _control, _dy, backend, _parallel, _clip, input_gradient, parameter_gradients = rest[:8]
-    _recomputing, input_scale, _gain, dtype, *_ = *rest[8:], None, None, None, None
+    _recomputing, input_scale, _gain, dtype = rest[8:]
     sequence = kept if x is None else x
     operands = _operands(backend, sequence, dtype)
     return (
@@ -236,7 +214,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, dy: Tensor | None, dstate: Tensor | None, _dkept: Any) -> tuple[Any, ...]:
+def _backward(ctx: Any, dy: Tensor | None, dstate: Tensor | None, _dkept: Any) -> tuple[Any, ...]:
     kept, weight, state, x, bias, control, *scales = ctx.saved_tensors
     if dstate is None:
         dstate = torch.zeros_like(state)
@@ -244,9 +222,9 @@ def _gradients(ctx: Any, dy: Tensor | None, dstate: Tensor | None, _dkept: Any) 
     tensors = (kept, weight, state, dstate, x, bias, control, dy)
     wanted = (needed[0], needed[1] or needed[2])
     rest = (*ctx.options, *wanted, ctx.recomputing, *scales, ctx.dtype)
-    gradients = _guarded_backward(*tensors, *rest)
-    return tuple([gradients[i] if need else None for i, need in enumerate(needed)])
+    gradients = _gradients(*tensors, *rest)
+    return *[x if wants else None for x, wants in zip(gradients, needed, strict=False)], *[None] * 8
 
 
-_guarded_backward = final_derivative("lswm", backward_op)
-recurrence = differentiable("lswm", forward_op, _setup_context, _gradients, run_forward)
+recurrence = differentiable("lswm", _run_forward, _fake_forward, _setup_context, _backward)
+_gradients = final_derivative("lswm_backward", _run_backward, _fake_backward)

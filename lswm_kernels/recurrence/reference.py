@@ -1,15 +1,34 @@
 """The specification of the LSWM 2.0 recurrence, in plain PyTorch."""
 
+from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softsign
 
-from lswm_kernels.recurrence.call import Control
+from lswm_kernels._core.tensors import widened
 
 State = tuple[Tensor, ...]  # h, c, q, k, v
 DEFAULT_STATE = (0.0, 0.0, 1.0, 1.0, 1.0)
+
+
+class Control(IntEnum):
+    """What a row does at one step. Any value may follow any other."""
+
+    RUN = 0
+    RESET = 1  # run from the default state; no gradient reaches the state before
+    HOLD = 2  # padding: y = dx = 0, x and dy may be NaN, state and dstate pass through unchanged
+
+
+def control_of(padding: Tensor | None, resets: Tensor | None) -> Tensor | None:
+    """The `Control` values for two boolean masks [B, T]."""
+    control = None if resets is None else resets.to(torch.uint8)  # true becomes RESET
+    if padding is None:
+        return control
+    if control is None:
+        control = torch.zeros_like(padding, dtype=torch.uint8)
+    return control.masked_fill(padding, Control.HOLD.value)
 
 
 def gate(a: Tensor) -> Tensor:
@@ -97,3 +116,44 @@ class ClampGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient.clamp(-ctx.limit, ctx.limit), None
+
+
+# This far above the limit, y depends only on x's direction, to fp64's precision. Larger input is
+# shrunk to this size first, so that its squares do not overflow.
+_LARGEST = 2.0**30
+
+
+def scaled_input(x: Tensor, input_scale: Tensor, width: int) -> Tensor:
+    """Scales a cell's input: by a constant gain, and down again where it is large.
+
+    The input multiplies the recurrence's own gain, so a large one makes the cell chaotic. For each
+    head and step, with g the gain and L the limit,
+
+        y = x / √(1 / g² + mean(x²) / L²)
+
+    which is g·x for a small x, and has an RMS below L for any x. A limit of 0 means none. So does
+    an infinite one, which programs exported by release 0.2 hold.
+
+    x is [B, T, H·width], and `input_scale` holds g and L.
+    """
+    floor, slope = scale_coefficients(input_scale, width)
+    heads = x.unflatten(-1, (-1, width))
+    heads = widened(heads) * shrinkage_for(heads.detach().abs().amax(-1, keepdim=True), slope)
+    scale = scale_for(heads.square().sum(-1, keepdim=True), floor, slope)
+    return (heads * scale).to(x.dtype).flatten(-2)
+
+
+def scale_coefficients(input_scale: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """`floor` and `slope`, for y = x / √(floor + slope · Σx²)."""
+    floor, inverse_square_limit = input_scale.pow(-2).unbind()
+    return floor, (inverse_square_limit / width).masked_fill(input_scale[1] == 0, 0)
+
+
+def shrinkage_for(largest: Tensor, slope: Tensor) -> Tensor:
+    """The factor that brings a head with this largest element down to `_LARGEST`, or 1."""
+    return (_LARGEST / widened(largest)).clamp(max=1).where(slope > 0, 1)
+
+
+def scale_for(sum_of_squares: Tensor, floor: Tensor, slope: Tensor) -> Tensor:
+    # With no limit the sum may have overflowed, and 0 · inf would be NaN.
+    return (floor + slope * sum_of_squares.where(slope > 0, 0)).rsqrt()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lswm_kernels._torch_compat import register_named_tuple, stack
+from lswm_kernels._core.checks import check_tensor
+from lswm_kernels._core.compat import register_named_tuple, stack
 from lswm_kernels.recurrence.reference import DEFAULT_STATE
-from lswm_kernels.validation import check_tensor
 
 
 class LSWMState(NamedTuple):
@@ -109,9 +109,4 @@ def unstacked(state: Tensor) -> LSWMState:
     if type(state) is not Tensor or torch.compiler.is_compiling():
         fields = [state.select(state.dim() - 2, index) for index in range(5)]
         return LSWMState(*[field.clone(memory_format=torch.contiguous_format) for field in fields])
-    # One copy instead of five. Autograd takes these chunks for separate tensors, not for views,
-    # which is safe because they do not overlap.
-    shape = state.shape
-    if shape[:-2].numel() > 1:  # one row's fields are contiguous already
-        state = state.movedim(-2, 0).contiguous()
-    return LSWMState(*state.reshape(5 * shape[0], *shape[1:-2], shape[-1]).unsafe_chunk(5))
+    return LSWMState(*torch.unbind_copy(state, -2))  # type: ignore[func-returns-value, misc]

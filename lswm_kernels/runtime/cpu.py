@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from lswm_kernels._torch_compat import extension_path
+from lswm_kernels._core.compat import extension_path
 from lswm_kernels.runtime import stamp
 
 _FOLDER = Path(__file__).resolve().parent

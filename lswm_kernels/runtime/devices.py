@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lswm_kernels._torch_compat import extension_path, sm_carveout
+from lswm_kernels._core.compat import extension_path, sm_carveout
 from lswm_kernels.runtime import switches
 
 _NCCL_BLOCKS = 32  # each takes an SM; NCCL_MAX_CTAS overrides this

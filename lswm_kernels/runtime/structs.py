@@ -5,6 +5,7 @@ is an int64, a float is a double, and a tuple is a struct within the struct.
 """
 
 import struct
+from array import array
 from typing import Any
 
 from torch import Tensor
@@ -12,22 +13,19 @@ from torch import Tensor
 
 def pack(structure: tuple[Any, ...]) -> bytes:
     """The struct's bytes. They point into the tensors, so keep `structure` until the call ends."""
-    words: list[int] = []
-    _flatten(structure, words)
-    return struct.pack(f"{len(words)}q", *words)
+    return array("q", _words(structure, [])).tobytes()
 
 
-def _flatten(structure: tuple[Any, ...], words: list[int]) -> None:
+def _words(structure: tuple[Any, ...], words: list[int]) -> list[int]:
     for field in structure:
-        if type(field) is int:
+        if (kind := type(field)) is int or kind is bool:
             words.append(field)
         elif field is None:
             words.append(0)
-        elif isinstance(field, tuple):
-            _flatten(field, words)
-        elif isinstance(field, Tensor):
-            words.append(field.data_ptr())
-        elif isinstance(field, float):
+        elif issubclass(kind, tuple):
+            _words(field, words)
+        elif issubclass(kind, float):
             words += struct.unpack("q", struct.pack("d", field))
         else:
-            words.append(field)
+            words.append(field.data_ptr() if isinstance(field, Tensor) else field)
+    return words

@@ -16,7 +16,7 @@ from benchmarks.gpu_report import Planner
 from benchmarks.speed import SUITES, planned
 from lswm_kernels.bench import recurrence
 from lswm_kernels.cli.families import FAMILIES
-from lswm_kernels.recurrence.backends.triton import backend as triton_backend
+from lswm_kernels.recurrence.backends import triton as triton_backend
 from lswm_kernels.runtime import devices
 from tests.harness.cuda_compile import compile_for
 from tests.harness.pretend import GPU, pretend_gpu

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.cli import main
 from lswm_kernels.cli.run_file import RunFile
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lswm_kernels import fft_conv
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 
 ROWS = ("u", "pre_gate", "post_gate")
 TAPS = ("kernel", "skip", "reverse_kernel")

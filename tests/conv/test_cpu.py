@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lswm_kernels import fft_conv
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.conv.backends import cpu as backend
 from lswm_kernels.runtime import cpu
 from tests.c_structs import assert_cpu_structs

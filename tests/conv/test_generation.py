@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lswm_kernels import ConvStream, fft_conv
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.conv import stream as tiling
 
 

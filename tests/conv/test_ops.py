@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 
 from lswm_kernels import fft_conv
-from lswm_kernels.conv import ops
+from lswm_kernels.conv.backends.contract import Gradients
 from lswm_kernels.runtime import devices
 from tests.conv.problems import ROWS, TAPS, assert_accurate, assert_same_bits, random_problem
 
@@ -74,13 +74,16 @@ def test_gradients_of_each_sample_by_vmap(native):
 def test_opcheck_with_transposed_inputs(native, taps, circular):
     problem = on_device(random_problem(2, 3, 8, taps, taps, torch.bfloat16), native)
     problem = problem.map(lambda x: x.mT.contiguous().mT if x.ndim > 1 else x)
-    operands = [problem.inputs[name] for name in ops.NAMES]
+    operands = [problem.inputs[name] for name in Gradients._fields]
     wanted = [True, True, True, False, True, True]
     options = circular, native.name, None, not circular
     channel_last = [True, False, False]
-    torch.library.opcheck(ops.backward_op, (*operands, problem.dy, wanted, *options, channel_last))
+    torch.library.opcheck(
+        torch.ops.lswm_kernels.fft_conv_backward.default,
+        (*operands, problem.dy, wanted, *options, channel_last),
+    )
     leaves = [x.requires_grad_() for x in operands]
-    torch.library.opcheck(ops.forward_op, (*leaves, *options))
+    torch.library.opcheck(torch.ops.lswm_kernels.fft_conv.default, (*leaves, *options))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +115,7 @@ def test_only_calls_with_resets_are_kept_out_of_cuda_graphs(native, packed):
     problem = problem.packed([5, 35], [40]) if packed else problem
     compiled = torch.compile(fft_conv, backend=aot_autograd(fw_compiler=inspect), fullgraph=True)
     problem.check(native, function=compiled)
-    names = ["lswm_kernels.fft_conv.packed", "lswm_kernels.fft_conv_backward.packed"]
+    names = [f"lswm_kernels.fft_conv_packed{each}.default" for each in ("", "_backward")]
     assert kept_out == (names if packed else [])
 
 

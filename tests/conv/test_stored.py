@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lswm_kernels
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.conv.layers.oracle import FP32
 
 RELEASES = {name: Path(__file__).parents[1] / "data" / f"conv_{name}" for name in ("0_1", "0_2")}

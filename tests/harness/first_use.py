@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from lswm_kernels import dispatch, tuning
+from lswm_kernels._core import dispatch, tuning
 from lswm_kernels.runtime import cache, devices, self_test
 
 

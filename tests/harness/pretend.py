@@ -14,13 +14,11 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import OPDEFS
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lswm_kernels
-from lswm_kernels._torch_compat import body_of
 from lswm_kernels.runtime import devices
 from tests.harness.gpu import Gpu, emulate
 from tests.harness.targets import H100
@@ -181,7 +179,9 @@ class _Operators(TorchDispatchMode):
         pretence, kwargs = self.pretence, kwargs or {}
         if operator.namespace == "lswm_kernels":  # torch has left both modes on its way here
             with self, pretence.calls:
-                return body_of(OPDEFS[operator.name()])(*args, **kwargs)
+                return operator.redispatch(
+                    torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs
+                )
         if not pretence.watching:
             return operator(*args, **kwargs)
         with self:  # within a custom op, even such as `is_nonzero` arrive whole
@@ -290,12 +290,7 @@ def pretend_gpu(limits=H100, **options):
                 name: _on_cpu(getattr(torch, name), 0)
                 for name in ("is_autocast_enabled", "get_autocast_dtype")
             },
-            # The package must not notice the modes, or it would leave its eager paths.
-            torch._C: {
-                "_len_torch_dispatch_stack": lambda: 0,
-                "_group_tensors_by_device_and_dtype": _grouped,
-            },
-            torch.overrides: {"has_torch_function": lambda tensors: False},
+            torch._C: {"_group_tensors_by_device_and_dtype": _grouped},
         }.items():
             stack.enter_context(mock.patch.multiple(owner, **replacements))
         with pretence.calls, pretence.operators:

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import torch
 
-from lswm_kernels.recurrence.backends.cpu import backend as recurrence_backend
-from lswm_kernels.recurrence.backends.cpu.plan import Plan
+from lswm_kernels.recurrence.backends import cpu as recurrence_backend
+from lswm_kernels.recurrence.backends.cpu import Plan
 from lswm_kernels.runtime import cpu
 from tests.conv import problems as conv
 from tests.recurrence import problems as recurrence

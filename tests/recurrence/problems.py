@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lswm_kernels import LSWMState, lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.recurrence.state import state_dtype
 from tests.recurrence import rounding
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lswm_kernels import lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.recurrence import backends
 from tests.recurrence import rounding
 from tests.recurrence.problems import (

@@ -9,8 +9,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from lswm_kernels import dispatch, lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels import lswm
+from lswm_kernels._core import dispatch
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.runtime import cpu
 from tests.recurrence.problems import Backend, assert_same_bits, assert_within, random_problem
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lswm_kernels import LSWM, LSWMEncoder
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.recurrence.reference import gate
 from tests.recurrence import rounding
 from tests.recurrence.problems import Backend, errors, random_problem

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from lswm_kernels import LSWM, LSWMEncoder, lswm
-from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence.init import output_gain
+from lswm_kernels._core.tensors import relative_error
+from lswm_kernels.recurrence.layers.init import output_gain
 from lswm_kernels.recurrence.reference import gate
 from tests.recurrence.problems import DATA
 

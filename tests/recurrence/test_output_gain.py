@@ -5,8 +5,8 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from lswm_kernels import LSWM, LSWMEncoder, parallel_reports
-from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence.init import INITS, output_gain
+from lswm_kernels._core.tensors import relative_error
+from lswm_kernels.recurrence.layers.init import INITS, output_gain
 from tests.harness.gpu import emulate
 
 GAIN = 3

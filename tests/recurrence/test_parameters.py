@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from lswm_kernels import LSWM
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 
 PLAIN = {"init": "published", "residual": False, "input_limit": None, "output_gain": 1}
 REWRITES = {

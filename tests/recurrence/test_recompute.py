@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lswm_kernels import LSWM, lswm, parallel_reports
-from lswm_kernels.recurrence import resolve
+from lswm_kernels.recurrence import functional as resolve
 from tests.recurrence.problems import GPU_DTYPES, Backend, assert_within, random_problem
 
 

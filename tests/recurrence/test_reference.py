@@ -3,7 +3,7 @@
 import torch
 
 from lswm_kernels import LSWMEncoder, lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.recurrence import rounding
 from tests.recurrence.problems import DATA, errors, random_problem
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lswm_kernels import dispatch
+from lswm_kernels._core import dispatch
 from lswm_kernels.recurrence import backends
-from lswm_kernels.recurrence.call import Forward
+from lswm_kernels.recurrence.backends.contract import Forward
 from lswm_kernels.runtime.cuda import driver
 from tests.harness.first_use import launched
 from tests.harness.gpu import emulate

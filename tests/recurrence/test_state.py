@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lswm_kernels import LSWM, LSWMState, lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.recurrence.problems import random_problem
 
 

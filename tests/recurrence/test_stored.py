@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lswm_kernels import LSWM, LSWMEncoder, LSWMState
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.recurrence.problems import DATA
 
 RELEASES = {release: DATA / f"recurrence_{release}" for release in ("0_1", "0_2")}

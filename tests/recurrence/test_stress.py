@@ -11,7 +11,7 @@ import torch
 from torch import bfloat16, float32
 
 from lswm_kernels import lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.recurrence import backends
 from tests.harness.pretend import GPU, pretend_gpu
 from tests.recurrence.problems import assert_same_bits, random_problem

@@ -146,7 +146,7 @@ def test_other_devices_are_declined(monkeypatch, limits, reason):
 def test_without_the_bindings_it_imports_and_says_what_to_install():
     script = (
         "import sys, torch; sys.modules['cuda.bindings'] = None\n"
-        "import lswm_kernels.recurrence.backends.cuda.backend\n"
+        "import lswm_kernels.recurrence.backends.cuda\n"
         "from lswm_kernels.runtime.cuda import driver\n"
         "print(driver.missing_software())"
     )

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_module, distri
 from torch.distributed.tensor.debug import CommDebugMode
 
 from lswm_kernels import LSWM, fft_conv, lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.conv.problems import ROWS, assert_accurate, random_problem
 from tests.recurrence import problems as recurrence
 

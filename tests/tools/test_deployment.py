@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.tools.models import TOLERANCE, Padded, build, dynamic_shapes, every_layer, sequence
 
 
@@ -90,15 +90,13 @@ def test_activation_checkpointing(name, reentrant):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script. is deprecated")
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_refuses(name):
-    layer = build(name)
-    with pytest.raises(
-        (AssertionError, RuntimeError, ValueError, torch.jit.frontend.FrontendError)
-    ):
-        torch.jit.script(layer)
+    with pytest.raises(RuntimeError, match=r"TorchScript cannot compile .* use torch\.export"):
+        torch.jit.script(build(name))
 
 
-@pytest.mark.exhaustive
-@every_layer
+@pytest.mark.parametrize(
+    "name", ["LSWM", "LongConv", pytest.param("H3Conv", marks=pytest.mark.exhaustive)]
+)
 def test_inductor(name):
     torch.compiler.reset()
     layer = build(name)

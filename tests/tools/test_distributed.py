@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from lswm_kernels import LSWM, H3Conv, LongConv, parameter_groups
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.tools import dtensors
 
 PROCESSES = 2

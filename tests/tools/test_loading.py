@@ -13,7 +13,7 @@ from torch.optim import swa_utils
 
 import lswm_kernels
 from lswm_kernels import LSWM, H3Conv, LongConv
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.recurrence.problems import DATA
 
 pytestmark = pytest.mark.filterwarnings("ignore:squash=.* zeroes every initial tap")

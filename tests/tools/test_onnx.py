@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lswm_kernels import LSWM, H3Conv, LongConv, LSWMState, fft_conv
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.conv.problems import random_problem
 from tests.tools.models import (
     MAX_LEN,

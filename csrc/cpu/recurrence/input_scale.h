@@ -1,4 +1,4 @@
-// Scales one head's input at one step, as lswm_kernels/recurrence/input_scale.py specifies.
+// Scales one head's input at one step, as lswm_kernels/recurrence/reference.py specifies.
 // Done here, it reads rows that are in cache anyway.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The C interface of the CPU kernels. lswm_kernels/recurrence/call.py gives the shapes
+// The C interface of the CPU kernels. lswm_kernels/recurrence/backends/contract.py gives the shapes
 // and their meaning, and backends/cpu/arguments.py mirrors these structs.
 #pragma once
 

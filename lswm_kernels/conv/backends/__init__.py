@@ -2,10 +2,9 @@
 
 import torch
 
-from lswm_kernels import dispatch
-from lswm_kernels.conv.backends import cpu, gpu, torch_fft
+from lswm_kernels._core import dispatch
+from lswm_kernels.conv.backends import cpu, cuda, gpu, torch_fft
 from lswm_kernels.conv.backends.contract import Backend, Sweeps
-from lswm_kernels.conv.backends.cuda import backend as cuda
 
 BACKENDS: dict[str, Backend] = {"cuda": cuda, "cpu": cpu, dispatch.TORCH: torch_fft}
 _REGISTRY = dispatch.Registry("fft_conv", BACKENDS, on_gpu=("cuda",))

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lswm_kernels._core.tensors import unit_stride
 from lswm_kernels.conv.backends.contract import Call, Gradients
 from lswm_kernels.runtime import cpu
 from lswm_kernels.runtime.devices import MissingSoftware
 from lswm_kernels.runtime.structs import pack
-from lswm_kernels.tensors import unit_stride
 
 ELEMENTS = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 LEAST_THREADED = 2**13  # values in u; fewer take less time than waking another thread

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lswm_kernels import dispatch
-from lswm_kernels.conv.backends import torch_fft
+from lswm_kernels._core import dispatch
+from lswm_kernels.conv.backends import cuda, torch_fft
 from lswm_kernels.conv.backends.contract import Call, Gradients
-from lswm_kernels.conv.backends.cuda import backend as cuda
 from lswm_kernels.runtime import devices
 
 

@@ -6,22 +6,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lswm_kernels.constants import Entries, WithConstants
+from lswm_kernels._core.checks import check_choice, check_count, check_layer_input, check_tensor
+from lswm_kernels._core.constants import Entries, WithConstants
+from lswm_kernels._core.lengths import checked_lengths
 from lswm_kernels.conv import backends, migrations
 from lswm_kernels.conv.functional import checked_resets
+from lswm_kernels.conv.layers.butterfly import Butterfly
+from lswm_kernels.conv.layers.cache import FOREIGN_CACHE, ConvCache, Origin, checked_origin
 from lswm_kernels.conv.layers.convolution import Convolution, Run
-from lswm_kernels.conv.layers.generation import ConvCache
 from lswm_kernels.conv.layers.kernels import Kernel
 from lswm_kernels.conv.layers.options import ConvOptions
-from lswm_kernels.conv.layers.origin import FOREIGN_CACHE, Origin, checked_origin
 from lswm_kernels.conv.stream import without_padding
-from lswm_kernels.validation import (
-    check_choice,
-    check_count,
-    check_layer_input,
-    check_tensor,
-    checked_lengths,
-)
 
 Lengths = Tensor | Sequence[int] | None
 
@@ -34,7 +29,6 @@ class ConvLayer(WithConstants):
     """
 
     conv: Convolution
-    _version = migrations.VERSION  # of the state_dict
 
     def __init__(self, d_model: int, backend: str | None, squash_given: bool) -> None:
         super().__init__()
@@ -175,6 +169,9 @@ class ConvLayer(WithConstants):
         else:
             check_layer_input(name, x, shape, parameter)
 
+    def _metadata_to_save(self) -> dict[str, Any]:
+        return {"version": migrations.VERSION}
+
     def _migrate(self, entries: Entries, metadata: dict[str, Any]) -> None:
         kernels = {name: each for name, each in self.named_modules() if isinstance(each, Kernel)}
         migrations.migrate_layer(kernels, self.squash_given, entries, metadata)
@@ -187,3 +184,20 @@ class ConvLayer(WithConstants):
         return ", ".join(
             [f"{self.d_model}", *(f"{k}={v!r}" for k, v in vars(self.options).items())]
         )
+
+
+def parameter_groups(model: nn.Module, kernel_lr: float = 1e-3) -> list[dict[str, Any]]:
+    """All of `model`'s parameters, as two groups for any `torch.optim` optimiser.
+
+    The first takes the optimiser's own settings. The second holds the convolution kernels and the
+    butterflies' matrices, with `kernel_lr` and no weight decay.
+    """
+    if not kernel_lr >= 0:
+        raise ValueError(f"kernel_lr must be at least 0, got {kernel_lr}")
+    # Found through their modules: a tag on a parameter would not survive deepcopy or sharding.
+    owners = [module for module in model.modules() if isinstance(module, (Kernel, Butterfly))]
+    kernels = dict.fromkeys(parameter for owner in owners for parameter in owner.parameters())
+    return [
+        {"params": [parameter for parameter in model.parameters() if parameter not in kernels]},
+        {"params": list(kernels), "lr": kernel_lr, "weight_decay": 0.0},
+    ]

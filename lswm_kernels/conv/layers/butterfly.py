@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from lswm_kernels._core.tensors import widened
 from lswm_kernels.conv import migrations
 from lswm_kernels.conv.reference import documents, for_each_channel
-from lswm_kernels.tensors import widened
 
 RADIX = 16
 

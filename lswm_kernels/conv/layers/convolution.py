@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lswm_kernels._torch_compat import assert_on_device
+from lswm_kernels._core.compat import assert_on_device
+from lswm_kernels._core.tensors import cast, widened
 from lswm_kernels.conv.functional import fft_conv
 from lswm_kernels.conv.layers.butterfly import Butterfly
+from lswm_kernels.conv.layers.cache import FOREIGN_CACHE
 from lswm_kernels.conv.layers.kernels import FORMS
 from lswm_kernels.conv.layers.options import ConvOptions
-from lswm_kernels.conv.layers.origin import FOREIGN_CACHE
 from lswm_kernels.conv.layers.resampling import resample
 from lswm_kernels.conv.reference import for_each_channel
 from lswm_kernels.conv.stream import Stream, gated
-from lswm_kernels.tensors import cast, widened
 
 
 class Run:

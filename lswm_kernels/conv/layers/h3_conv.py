@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from lswm_kernels._core.checks import check_count
 from lswm_kernels.conv.in_place import by_head, split_channels
+from lswm_kernels.conv.integrations.onnx import keeps_sizes_dynamic
 from lswm_kernels.conv.layers import safari
 from lswm_kernels.conv.layers.base import ConvLayer
 from lswm_kernels.conv.layers.convolution import Convolution, Run
 from lswm_kernels.conv.layers.options import ConvOptions, Form, Init, Smooth
-from lswm_kernels.conv.onnx import keeps_sizes_dynamic
 from lswm_kernels.conv.stream import without_padding
-from lswm_kernels.validation import check_count
 
 # The skips start as small as a tap. At 1, as in safari, each position's own q·k·v drowns what the
 # kernels fetch from others, and both recall and text are learned more slowly.

@@ -2,17 +2,16 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear
+from torch.nn.functional import avg_pool1d, dropout, linear, pad
 
-from lswm_kernels.autocast import without_autocast
+from lswm_kernels._core.tensors import assign, widened, without_autocast
 from lswm_kernels.conv.layers.options import ConvOptions
-from lswm_kernels.conv.layers.regularizers import SMOOTHERS
 from lswm_kernels.conv.layers.squash import Squashes
-from lswm_kernels.tensors import assign, widened
 
 
 class Kernel(Squashes):
@@ -129,4 +128,28 @@ class ImplicitKernel(Kernel):
 FORMS: dict[str, type[DirectKernel | ImplicitKernel]] = {
     "direct": DirectKernel,
     "implicit": ImplicitKernel,
+}
+
+
+RADIUS = 3
+WIDTH = 2 * RADIUS + 1
+
+
+def smooth_in_time(taps: Tensor) -> Tensor:
+    """A moving average, with zeros beyond both ends."""
+    return avg_pool1d(pad(taps, (RADIUS, RADIUS)), WIDTH, stride=1)
+
+
+def smooth_in_frequency(taps: Tensor) -> Tensor:
+    """The one-sided spectrum convolved with exp(−d²/2), with zeros beyond both ends."""
+    spectrum = torch.view_as_real(torch.fft.rfft(taps))
+    bins = spectrum.shape[1]
+    padded = pad(spectrum, (0, 0, RADIUS, RADIUS))
+    terms = [math.exp(-((d - RADIUS) ** 2) / 2) * padded[:, d : d + bins] for d in range(WIDTH)]
+    return torch.fft.irfft(torch.view_as_complex(torch.stack(terms).sum(0)), taps.shape[1])
+
+
+SMOOTHERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "time": smooth_in_time,
+    "frequency": smooth_in_frequency,
 }

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import glu
+from torch.nn.functional import gelu, glu
 
-from lswm_kernels.conv.in_place import joined_gelu
+from lswm_kernels._core.checks import check_count
+from lswm_kernels.conv.integrations.onnx import keeps_sizes_dynamic
 from lswm_kernels.conv.layers import safari
 from lswm_kernels.conv.layers.base import ConvLayer
 from lswm_kernels.conv.layers.convolution import Convolution, Run
 from lswm_kernels.conv.layers.options import ConvOptions, Form, Init, Smooth, convolution_names
-from lswm_kernels.validation import check_count
 
 
 class LongConv(ConvLayer):
@@ -88,11 +88,13 @@ class LongConv(ConvLayer):
         weights = safari.long_conv_weights(state_dict)
         return safari.load(cls, weights, squash, **{"channels": len(state_dict["D"]), **options})
 
+    @keeps_sizes_dynamic
     def _formula(self, x: Tensor, run: Run) -> Tensor:
         # A CPU transposes x in cache as it goes. On a GPU, one copy serves all the passes.
         u = x.mT if x.is_cpu else x.mT.contiguous()
         convolutions = (getattr(self, name) for name in convolution_names(self.channels))
-        y = joined_gelu([conv(u, run=run).transpose(0, 1) for conv in convolutions])
+        parts = [conv(u, run=run).transpose(0, 1) for conv in convolutions]
+        y = gelu(torch.cat(parts) if len(parts) > 1 else parts[0])
         return glu(self.output(self.dropout(y.permute(1, 2, 0))))
 
     def extra_repr(self) -> str:

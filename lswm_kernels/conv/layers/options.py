@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Literal, get_args
 
-from lswm_kernels.validation import check_choice, check_count, check_probability
+from lswm_kernels._core.checks import check_choice, check_count, check_probability
 
 Smooth = Literal["time", "frequency"]
 Init = Literal["geometric", "random"]

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lswm_kernels._core.checks import check_tensor
 from lswm_kernels.conv.layers.options import convolution_names
-from lswm_kernels.validation import check_tensor
 
 Layer = TypeVar("Layer", bound=nn.Module)
 

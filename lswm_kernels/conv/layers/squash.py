@@ -1,6 +1,7 @@
 """Squash. Its threshold is a buffer, since the same weights give other taps at another one."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
 
-from lswm_kernels._torch_compat import needs_dispatcher, write_count
-from lswm_kernels.constants import WithConstants, constant
+from lswm_kernels._core.compat import Load, write_count
+from lswm_kernels._core.constants import WithConstants, constant
+from lswm_kernels._core.tensors import is_plain
 from lswm_kernels.conv import migrations
 from lswm_kernels.conv.layers.options import ConvOptions
 
@@ -43,9 +45,10 @@ class Squashes(WithConstants):
     def read_squash(self) -> None:
         """Brings `options.squash` up to date. It waits for a GPU."""
         buffer = self.squash
-        if needs_dispatcher((buffer,)):
+        if not is_plain(buffer):
             return
-        if (value := buffer.item()) != _rounded(self.options.squash, buffer.dtype):
+        value: Any = buffer.tolist()  # `item` would go to any tracer that is watching
+        if value != _rounded(self.options.squash, buffer.dtype):
             # The shortest decimal that rounds to the buffer's value is what the user typed.
             decimals = (float(f"{value:.{digits}g}") for digits in range(1, 18))
             typed = next(
@@ -56,7 +59,7 @@ class Squashes(WithConstants):
 
     def _host_knows_squash(self) -> bool:
         buffer = self.squash
-        if needs_dispatcher((buffer,)):
+        if not is_plain(buffer):
             return False
         if buffer.is_cpu:
             self.read_squash()
@@ -71,18 +74,21 @@ class Squashes(WithConstants):
         super()._reset_constants()
         self.read_squash()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    @contextmanager
+    def _converting(self) -> Iterator[None]:
         """Fills a new buffer from the host's copy, so that a cast loses no digits for good."""
         before = self.squash
         self.read_squash()
-        super()._apply(fn, recurse)
-        if self.squash is not before and not needs_dispatcher((before,)):
+        with super()._converting():
+            yield
+        if self.squash is not before and is_plain(before):
             self.squash.copy_(constant(self.options.squash))
         self.read_squash()
-        return self
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
-        super()._load_from_state_dict(*arguments)
+    @contextmanager
+    def _loading(self, load: Load) -> Iterator[None]:
+        with super()._loading(load):
+            yield
         self.read_squash()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -92,4 +98,4 @@ class Squashes(WithConstants):
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:
-    return torch.tensor(value, dtype=dtype, device="cpu").item()
+    return torch.tensor(value, dtype=dtype, device="cpu").tolist()  # type: ignore[return-value]

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from lswm_kernels import dispatch
-from lswm_kernels.recurrence.backends import gpu, torch_loop
+from lswm_kernels._core import dispatch
+from lswm_kernels.recurrence.backends import cpu, gpu, torch_loop
 from lswm_kernels.recurrence.backends.contract import Backend
-from lswm_kernels.recurrence.backends.cpu import backend as cpu
 from lswm_kernels.recurrence.backends.scaling import WithScales
 from lswm_kernels.recurrence.state import state_dtype
 from lswm_kernels.runtime import devices

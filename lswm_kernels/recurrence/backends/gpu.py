@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lswm_kernels import dispatch
-from lswm_kernels.recurrence.backends import saved, torch_loop
-from lswm_kernels.recurrence.backends.cuda import backend as cuda
-from lswm_kernels.recurrence.backends.triton import backend as triton
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients
+from lswm_kernels._core import dispatch
+from lswm_kernels.recurrence.backends import cuda, torch_loop, triton
+from lswm_kernels.recurrence.backends.contract import Backward, Forward, Gradients
 from lswm_kernels.runtime import devices
 
 KERNELS: dict[str, Any] = {"cuda": cuda, "triton": triton}  # fastest first
@@ -38,8 +36,8 @@ class OnGpu(NamedTuple):
     ) -> int:
         return KERNELS[self.names[0]].concurrent_rows(device, dtype, heads, width)
 
-    def saved_state(self, values: Tensor, heads: int, width: int) -> Tensor:
-        return saved.saved_state(values, heads, width)
+    def saved_state(self, saved: Tensor, heads: int, width: int) -> Tensor:
+        return torch_loop.saved_state(saved, heads, width)
 
 
 class _Problem(NamedTuple):

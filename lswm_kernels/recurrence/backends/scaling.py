@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lswm_kernels.autocast import without_autocast
-from lswm_kernels.recurrence.backends.contract import Backend
-from lswm_kernels.recurrence.call import Backward, Control, Forward, Gradients
-from lswm_kernels.recurrence.input_scale import Scaled
+from lswm_kernels._core.tensors import without_autocast
+from lswm_kernels.recurrence.backends.contract import Backend, Backward, Forward, Gradients
+from lswm_kernels.recurrence.reference import Control, scale_coefficients, scale_for, shrinkage_for
 
 
 class WithScales(NamedTuple):
@@ -50,3 +49,25 @@ class WithScales(NamedTuple):
 
     def saved_state(self, saved: Tensor, heads: int, width: int) -> Tensor:
         return self.plain.saved_state(saved, heads, width)
+
+
+class Scaled:
+    """`reference.scaled_input` and its gradient in fewer passes over x, without autograd."""
+
+    def __init__(self, x: Tensor, input_scale: Tensor, width: int) -> None:
+        floor, self._slope = scale_coefficients(input_scale, width)
+        heads = x.unflatten(-1, (-1, width))
+        largest = torch.linalg.vector_norm(heads, torch.inf, dim=-1, keepdim=True)
+        shrinkage = shrinkage_for(largest, self._slope).to(x.dtype)
+        self._y = heads * shrinkage
+        norm = torch.linalg.vector_norm(self._y, dim=-1, keepdim=True, dtype=floor.dtype)
+        scale = scale_for(norm.square_(), floor, self._slope).to(x.dtype)
+        self._y *= scale
+        self.y, self._scale = self._y.flatten(-2).contiguous(), scale * shrinkage
+
+    def backward(self, dy: Tensor, dx: Tensor) -> None:
+        dy = dy.to(dx.dtype).view(self._y.shape)
+        along_y = (dy * self._y).sum(-1, keepdim=True, dtype=self._slope.dtype)
+        along_y = (self._slope * along_y.where(self._slope > 0, 0)).to(dx.dtype)
+        across = torch.addcmul(dy, self._y, along_y, value=-1)
+        torch.mul(across, self._scale, out=dx.view(across.shape))

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from lswm_kernels._torch_compat import prefers_composable_kernel
-from lswm_kernels.recurrence.call import Backward
-from lswm_kernels.runtime.counts import ceil_div
+from lswm_kernels.recurrence.backends.contract import Backward
+from lswm_kernels.runtime import ceil_div
 
 # A head's gradient is a small matrix with a very long sum. Cut into pieces, it fills a GPU.
 _CORNER = 128  # the side of the square that one block of a GEMM computes
@@ -71,6 +70,6 @@ def _sums_in_fp32(operand: Tensor) -> bool:
     """Whether `bmm` can multiply 16-bit tensors like this one into fp32."""
     if operand.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
         return False
-    if prefers_composable_kernel():
+    if str(torch.backends.cuda.preferred_blas_library()).endswith(".Ck"):  # AMD's Composable Kernel
         return False
     return operand.is_cuda and operand.dtype != torch.float32

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softsign
 
-from lswm_kernels.autocast import without_autocast
+from lswm_kernels._core.tensors import without_autocast
 from lswm_kernels.recurrence import reference
-from lswm_kernels.recurrence.backends.saved import decoded, encoded_cell, fields_of, saved_state
-from lswm_kernels.recurrence.call import Backward, Control, Forward, Gradients
-from lswm_kernels.recurrence.reference import DEFAULT_STATE, gate, linear
+from lswm_kernels.recurrence.backends.contract import SAVED_FIELDS, Backward, Forward, Gradients
+from lswm_kernels.recurrence.reference import DEFAULT_STATE, Control, gate, linear
 
 _STRETCH = 32  # steps whose terms of the parameters' gradients go through one product
 
@@ -131,3 +130,27 @@ def _parameters(call: Forward | Backward) -> tuple[Tensor, Tensor]:
     _, _, heads, width = call.sizes
     weight = call.weight.to(call.state.dtype).view(heads, 6, width, width)
     return weight, call.bias.view(heads, 6, width)
+
+
+def saved_state(saved: Tensor, heads: int, width: int) -> Tensor:
+    return decoded(fields_of(saved)[..., :4, :])
+
+
+def fields_of(saved: Tensor) -> Tensor:
+    """[..., S] -> a view [..., 8, D] of c, q, k, v, u, af, ai and ao, as the GPU kernels lay them.
+
+    In float16 the first is c's signed square root, since c can pass 65,504; see record.cuh.
+    """
+    return saved.unflatten(-1, (-1, SAVED_FIELDS)).mT
+
+
+def decoded(fields: Tensor) -> Tensor:
+    """Saved fields [..., n, D], of which c is the first, as the values that they stand for."""
+    if fields.dtype == torch.float16:
+        fields = fields.float()
+        fields[..., 0, :] *= fields[..., 0, :].abs()
+    return fields
+
+
+def encoded_cell(c: Tensor, dtype: torch.dtype) -> Tensor:
+    return c.abs().sqrt_().copysign_(c) if dtype == torch.float16 else c

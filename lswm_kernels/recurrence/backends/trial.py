@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lswm_kernels.recurrence.backends import saved, torch_loop
-from lswm_kernels.recurrence.call import Backward, Control, Forward, Sizes, empty_saved
+from lswm_kernels.recurrence.backends import torch_loop
+from lswm_kernels.recurrence.backends.contract import Backward, Forward, Sizes, empty_saved
+from lswm_kernels.recurrence.reference import Control
 from lswm_kernels.runtime.self_test import Trial
 
 # Limits of the relative error. Sound kernels stay below a quarter of each.
@@ -60,7 +61,7 @@ def _solve(sweep: Callable[[Any], Any], call: Forward | Backward) -> dict[str, T
     y = torch.full_like(call.x, torch.nan)
     records = empty_saved(y, y.dtype).fill_(torch.nan)
     state = sweep(call._replace(y=y, saved=records))
-    fields = saved.decoded(saved.fields_of(records))
+    fields = torch_loop.decoded(torch_loop.fields_of(records))
     if call.control is not None:  # of a held step, the backward uses only the state
         fields[:, :, 4:] *= (call.control != Control.HOLD.value)[..., None, None]
     return {"y": y, "the state": state, "what is saved for the backward": fields}

@@ -11,9 +11,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from lswm_kernels.recurrence.backends.contract import Backend
-from lswm_kernels.recurrence.call import Backward, Control, Forward, Gradients
-from lswm_kernels.recurrence.reference import DEFAULT_STATE
+from lswm_kernels.recurrence.backends.contract import Backend, Backward, Forward, Gradients
+from lswm_kernels.recurrence.reference import DEFAULT_STATE, Control
 
 Call = TypeVar("Call", Forward, Backward)
 

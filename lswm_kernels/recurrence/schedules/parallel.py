@@ -11,21 +11,20 @@ Whatever does not meet is finished sequentially.
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lswm_kernels.recurrence.backends.contract import Backend
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients
+from lswm_kernels.recurrence.backends.contract import Backend, Backward, Forward, Gradients
 from lswm_kernels.recurrence.schedules.chunks import (
     BackwardInChunks,
     Chunks,
     Direction,
     ForwardInChunks,
 )
-from lswm_kernels.recurrence.schedules.reports import ParallelReport, publish
 
 # Two runs have met when they agree to this many epsilons of the operands' dtype.
 _EPSILONS_32_BITS, _EPSILONS_16_BITS = 64, 2
@@ -182,3 +181,43 @@ class Comparison:
             agrees = difference <= self._tolerance * size + torch.finfo(size.dtype).tiny
             self._met = agrees.flatten(2).all(2) | self._met
         return self._met
+
+
+class ParallelReport(NamedTuple):
+    """What `parallel` did in one forward or backward pass over a sequence.
+
+    Attributes:
+        direction: "forward" or "backward".
+        converged: whether every chunk was accepted. If not, the rest ran sequentially.
+        sweeps: how often the chunks ran: twice in each attempt, and never if the trial failed.
+        chunks: how many chunks each row was cut into, over all attempts.
+        parallel_steps: how many steps were accepted from chunks.
+        steps: the sequence's length.
+    """
+
+    direction: str
+    converged: bool
+    sweeps: int
+    chunks: int
+    parallel_steps: int
+    steps: int
+
+
+# Shared by all threads, since autograd runs a GPU's backward on its own.
+_listeners: dict[int, list[ParallelReport]] = {}
+
+
+@contextmanager
+def parallel_reports() -> Iterator[list[ParallelReport]]:
+    """A context manager whose list gains a `ParallelReport` each time that `parallel` is tried."""
+    reports: list[ParallelReport] = []
+    _listeners[id(reports)] = reports
+    try:
+        yield reports
+    finally:
+        del _listeners[id(reports)]
+
+
+def publish(report: ParallelReport) -> None:
+    for reports in list(_listeners.values()):
+        reports.append(report)

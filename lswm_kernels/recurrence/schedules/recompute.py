@@ -5,8 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lswm_kernels.recurrence.backends.contract import Sweeps
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients, as_input, empty_saved
+from lswm_kernels.recurrence.backends.contract import (
+    Backward,
+    Forward,
+    Gradients,
+    Sweeps,
+    as_input,
+    empty_saved,
+)
 
 # A checkpoint is 20 bytes a feature, and a step of x at least 2: under a sixth of x in all.
 _SHORTEST_SEGMENT = 64

@@ -6,8 +6,7 @@ import torch
 
 from lswm_kernels.runtime import devices
 from lswm_kernels.runtime.cuda import compiler, driver
-from lswm_kernels.runtime.cuda.errors import CudaError
-from lswm_kernels.runtime.cuda.kernel import ELEMENTS, Argument, Kernel
+from lswm_kernels.runtime.cuda.kernel import ELEMENTS, Argument, CudaError, Kernel
 
 __all__ = [
     "ELEMENTS",

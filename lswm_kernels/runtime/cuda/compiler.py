@@ -3,8 +3,7 @@
 from typing import Any
 
 from lswm_kernels.runtime import cache
-from lswm_kernels.runtime.cuda.errors import CudaError
-from lswm_kernels.runtime.cuda.kernel import Kernel
+from lswm_kernels.runtime.cuda.kernel import CudaError, Kernel
 
 
 def version() -> tuple[int, int]:

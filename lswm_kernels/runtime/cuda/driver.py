@@ -10,8 +10,7 @@ import torch
 
 from lswm_kernels.runtime import devices
 from lswm_kernels.runtime.cuda import compiler
-from lswm_kernels.runtime.cuda.errors import CudaError
-from lswm_kernels.runtime.cuda.kernel import Argument, Kernel, Parameters
+from lswm_kernels.runtime.cuda.kernel import Argument, CudaError, Kernel, Parameters
 
 _PORTABLE_CLUSTER = 8  # blocks; a larger cluster must be asked for
 

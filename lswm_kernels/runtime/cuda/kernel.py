@@ -71,3 +71,7 @@ def _c_value(argument: Argument) -> Any:
         packed = structs.pack(argument)
         return (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
     return ctypes.c_int64(argument.data_ptr() if isinstance(argument, Tensor) else argument or 0)
+
+
+class CudaError(RuntimeError):
+    """The CUDA driver or NVRTC refused a call. The message holds their own text."""

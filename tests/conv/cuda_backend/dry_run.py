@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
+from lswm_kernels.conv.backends import cuda as backend
 from lswm_kernels.conv.backends.contract import Call, Gradients
-from lswm_kernels.conv.backends.cuda import backend
 from lswm_kernels.runtime.cuda import driver
 from tests.harness.gpu import emulate
 

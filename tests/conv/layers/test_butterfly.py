@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.conv.layers import parameter_groups
 from lswm_kernels.conv.layers.butterfly import Butterfly
 from tests.conv.layers.oracle import FP32, FP64, every_kind, formula, gradients, make, sequence

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from lswm_kernels.accuracy import relative_error
-from lswm_kernels.conv.layers import origin
+from lswm_kernels._core.tensors import relative_error
+from lswm_kernels.conv.layers import cache as origin
 from tests.conv.layers.oracle import FP32, FP64, every_kind, formula, make, sequence
 
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.conv.layers.oracle import (
     FP32,
     FP64,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.utils import prune
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.conv.stream import CHUNK
 from tests.conv.layers.oracle import (
     FP32,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.conv.layers.oracle import FP64, every_kind, gradients, make, sequence
 
 every_form = pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.conv.layers import H3Conv, LongConv, parameter_groups
 from tests.conv.layers.oracle import (
     FP32,

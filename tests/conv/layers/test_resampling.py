@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.conv.layers.resampling import resample
 from tests.conv.layers.oracle import FP64, WIDTH, every_kind, formula, make, sequence
 

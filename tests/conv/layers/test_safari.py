@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.conv.layers import H3Conv, LongConv
 from tests.conv.layers.oracle import FP32
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from tests.conv.layers.oracle import make, sequence
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lswm_kernels.recurrence.backends.cuda import backend as cuda
+from lswm_kernels.recurrence.backends import cuda
 from lswm_kernels.runtime import devices
 from tests.harness.gpu import emulate
 from tests.recurrence.problems import Backend

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32
 
-from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence.backends.cuda import backend as cuda
-from lswm_kernels.recurrence.call import Backward, Control, Forward, empty_saved
+from lswm_kernels._core.tensors import relative_error
+from lswm_kernels.recurrence.backends import cuda
+from lswm_kernels.recurrence.backends.contract import Backward, Forward, empty_saved
+from lswm_kernels.recurrence.backends.torch_loop import saved_state
+from lswm_kernels.recurrence.reference import Control
 from tests.harness.gpu import emulate
 from tests.harness.targets import A100, H100, NVIDIA, RTX_4090
 from tests.recurrence.cuda_backend.variants import Variant, variants
@@ -194,7 +196,7 @@ def test_holding_between_steps_changes_nothing(running, variant):
             problem.but(x=problem.x[:, runs], dy=problem.dy[:, runs]), control[:, runs]
         )
     assert not held["y"][:, ~runs].any() and not held["dx"][:, ~runs].any()
-    states = cuda.saved_state(held["saved"], 1, variant.width)
+    states = saved_state(held["saved"], 1, variant.width)
     assert torch.equal(states[:, 3], states[:, 1])
     assert_within(held, {"dweight": plain.pop("dweight")}, {"dweight": 1e-6})
     assert_same_bits(held | {name: held[name][:, runs] for name in ("y", "dx", "saved")}, plain)
@@ -206,7 +208,7 @@ def test_the_state_can_be_read_back_from_float16_records(running):
     problem.state[1][:, ::2] *= 1e6
     with running(variant) as backend:
         results = sweep_forward(problem.to(float16, backend.device))
-    found, state = cuda.saved_state(results["saved"][:, -1], 1, 64), results["state"][:, 1:]
+    found, state = saved_state(results["saved"][:, -1], 1, 64), results["state"][:, 1:]
     assert state.abs().max() > 1e5
     torch.testing.assert_close(found, state, rtol=2e-3, atol=1e-6)
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import bfloat16, float16, float32
 
 from lswm_kernels.recurrence import backends
-from lswm_kernels.recurrence.backends.cuda import backend as cuda
+from lswm_kernels.recurrence.backends import cuda
+from lswm_kernels.recurrence.backends.contract import Forward
 from lswm_kernels.recurrence.backends.cuda import kernels, plan
-from lswm_kernels.recurrence.call import Forward
 from tests.harness.gpu import emulate
 from tests.harness.targets import A100, H100, MI300X, NVIDIA, RTX_4090, RTX_5090
 from tests.recurrence.problems import GPU_DTYPES

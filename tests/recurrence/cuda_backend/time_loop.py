@@ -3,7 +3,7 @@
 from torch import bfloat16, float32
 
 from lswm_kernels.recurrence.backends.cuda import kernels, plan
-from lswm_kernels.runtime.counts import ceil_div
+from lswm_kernels.runtime import ceil_div
 from tests.harness.cuda_compile import compile_for, mix
 from tests.harness.targets import H100, resident_clusters
 from tests.recurrence.cuda_backend import traces

@@ -11,10 +11,11 @@ pytest.importorskip("triton")
 
 import triton
 
-from lswm_kernels.recurrence.backends.triton import backend, launch
+from lswm_kernels.recurrence.backends import triton as backend
+from lswm_kernels.recurrence.backends.contract import Backward, Forward
+from lswm_kernels.recurrence.backends.triton import launch
 from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
 from lswm_kernels.recurrence.backends.triton.plan import Tiling, plan
-from lswm_kernels.recurrence.call import Backward, Forward
 from tests.harness.cuda_compile import mix
 from tests.harness.targets import A100, B200, H100, MI300X, NVIDIA, RTX_5090
 from tests.harness.triton_compiler import compile_for

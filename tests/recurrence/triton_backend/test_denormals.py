@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from lswm_kernels import lswm
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.recurrence.backends.triton.kernels import tiles
 from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
 from tests.harness.gpu import emulate

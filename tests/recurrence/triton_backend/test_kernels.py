@@ -10,9 +10,12 @@ pytest.importorskip("triton")
 
 import triton
 
-from lswm_kernels.accuracy import relative_error
-from lswm_kernels.recurrence.backends.triton import backend, launch
-from lswm_kernels.recurrence.call import Backward, Control, Forward
+from lswm_kernels._core.tensors import relative_error
+from lswm_kernels.recurrence.backends import triton as backend
+from lswm_kernels.recurrence.backends.contract import Backward, Forward
+from lswm_kernels.recurrence.backends.torch_loop import saved_state
+from lswm_kernels.recurrence.backends.triton import launch
+from lswm_kernels.recurrence.reference import Control
 from tests.harness.gpu import emulate
 from tests.harness.targets import H100, KIB, MI300X
 from tests.recurrence.problems import Backend, assert_same_bits, errors, random_problem
@@ -173,7 +176,7 @@ def test_a_step_may_run_after_a_held_one():
     assert relative_error(last[:, 1], exact["c"]) < 1e-5
     assert relative_error(gradients.state[:, 1], exact["dc"]) < 1e-4
     assert relative_error(gradients.weight[0], exact["dweight"]) < 1e-4
-    fields = backend.saved_state(saved, 1, 8)
+    fields = saved_state(saved, 1, 8)
     assert torch.equal(fields[:, 3], last[:, 1:])
     assert torch.equal(fields[:, 2], fields[:, 1])
     assert saved[:, 1:4].isfinite().all() and saved[:, ::4].isnan().all()

@@ -16,9 +16,9 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime.jit import JITFunction
 
-from lswm_kernels.recurrence.backends.triton import backend
+from lswm_kernels.recurrence.backends import triton as backend
+from lswm_kernels.recurrence.backends.contract import Backward, Forward
 from lswm_kernels.recurrence.backends.triton.plan import plan
-from lswm_kernels.recurrence.call import Backward, Forward
 from lswm_kernels.runtime import devices
 from tests.harness import driver
 from tests.harness.targets import H100, KIB

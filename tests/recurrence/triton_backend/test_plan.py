@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lswm_kernels.recurrence.backends.triton import backend
+from lswm_kernels.recurrence.backends import triton as backend
 from lswm_kernels.recurrence.backends.triton.plan import (
     WIDEST,
     candidates,

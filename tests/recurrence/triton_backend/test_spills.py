@@ -9,9 +9,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from lswm_kernels.recurrence.backends.triton import backend, launch
+from lswm_kernels.recurrence.backends import triton as backend
+from lswm_kernels.recurrence.backends.contract import Backward, Forward
+from lswm_kernels.recurrence.backends.triton import launch
 from lswm_kernels.recurrence.backends.triton.plan import Plan, Tiling, candidates
-from lswm_kernels.recurrence.call import Backward, Forward
 from tests.harness.cuda_compile import mix
 from tests.harness.targets import H100
 from tests.harness.triton_compiler import compile_for

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lswm_kernels.accuracy import relative_error
+from lswm_kernels._core.tensors import relative_error
+from lswm_kernels.recurrence.backends.contract import Backward
 from lswm_kernels.recurrence.backends.tape import Tape, _sums_in_fp32
-from lswm_kernels.recurrence.call import Backward
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu("triton"))])

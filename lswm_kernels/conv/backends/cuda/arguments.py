@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lswm_kernels.tensors import unit_stride
+from lswm_kernels._core.tensors import unit_stride
 
 
 class Rows(NamedTuple):

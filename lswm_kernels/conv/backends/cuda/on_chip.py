@@ -9,8 +9,7 @@ from torch import Tensor
 from lswm_kernels.conv.backends.cuda import arguments, kernels
 from lswm_kernels.conv.backends.cuda.arguments import Gated, OwnSkips, Taps, Windows
 from lswm_kernels.conv.backends.cuda.plan import share_out
-from lswm_kernels.runtime import cuda
-from lswm_kernels.runtime.counts import ceil_div
+from lswm_kernels.runtime import ceil_div, cuda
 from lswm_kernels.runtime.devices import GpuLimits
 
 

@@ -11,7 +11,7 @@ from lswm_kernels.conv.backends.cuda.kernels import (
     Framing,
     Transform,
 )
-from lswm_kernels.runtime.counts import ceil_div
+from lswm_kernels.runtime import ceil_div
 from lswm_kernels.runtime.devices import GpuLimits
 
 MAX_LOG_SIZE = 22

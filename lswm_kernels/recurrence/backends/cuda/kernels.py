@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from lswm_kernels.recurrence.backends.contract import SAVED_FIELDS
 from lswm_kernels.recurrence.backends.cuda.layouts import Defines, GridLayout, Layout
-from lswm_kernels.recurrence.call import SAVED_FIELDS
 from lswm_kernels.runtime.cuda import ELEMENTS, Kernel
 from lswm_kernels.runtime.devices import GpuLimits
 

@@ -7,7 +7,7 @@ import torch
 
 from lswm_kernels.recurrence.backends.cuda import kernels
 from lswm_kernels.recurrence.backends.cuda.layouts import ClusterLayout, GridLayout, Layout
-from lswm_kernels.runtime.counts import ceil_div
+from lswm_kernels.runtime import ceil_div
 from lswm_kernels.runtime.devices import GpuLimits
 
 MOST_STEPS = 2 * 10**9  # the time loops count in 32 bits

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lswm_kernels._torch_compat import assert_on_device
+from lswm_kernels._core.compat import assert_on_device
+from lswm_kernels.recurrence.backends.contract import Backward, Forward, Gradients
 from lswm_kernels.recurrence.backends.tape import Tape
 from lswm_kernels.recurrence.backends.triton.kernels import barrier, tiles
 from lswm_kernels.recurrence.backends.triton.kernels.backward import lswm_backward
 from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
 from lswm_kernels.recurrence.backends.triton.plan import Plan, Tiling
-from lswm_kernels.recurrence.call import Backward, Forward, Gradients
 from lswm_kernels.runtime.devices import GpuLimits
 
 # Left to itself, ptxas may settle for 64 registers, or move loads up until it spills.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from lswm_kernels.runtime.counts import ceil_div
+from lswm_kernels.runtime import ceil_div
 from lswm_kernels.runtime.devices import GpuLimits
 
 # How products are computed: 16-bit and TF32 on tensor cores, fp32 by plain multiply-adds.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from lswm_kernels.recurrence.call import Control
+from lswm_kernels.recurrence.reference import Control
 
 RUN = tl.constexpr(int(Control.RUN))
 RESET = tl.constexpr(int(Control.RESET))

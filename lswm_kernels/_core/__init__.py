@@ -1,0 +1,1 @@
+"""What the two operators share above the runtime."""

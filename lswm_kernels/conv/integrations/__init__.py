@@ -1,0 +1,1 @@
+"""How torch's tools treat the operator. `sharding` is slow to import, so it waits for a DTensor."""

@@ -1,1 +1,0 @@
-"""The recurrence in vectorised C++. See docs/cpu.md."""

@@ -1,5 +1,0 @@
-"""Integer arithmetic for launch plans."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

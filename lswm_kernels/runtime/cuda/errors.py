@@ -1,2 +1,0 @@
-class CudaError(RuntimeError):
-    """The CUDA driver or NVRTC refused a call. The message holds their own text."""
