@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from lswm_kernels import LSWM, ConvStream, H3Conv, LongConv, LSWMEncoder, fft_conv, lswm
-from lswm_kernels._core import checks as validation
+from lswm_kernels._core import lengths as lengths_module
 from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.cli import main
 from lswm_kernels.cli.models import MODELS
@@ -21,23 +21,13 @@ from tests.harness.pretend import GPU, HOST, MixedDevices, pretend_gpu
 pytestmark = pytest.mark.emulated
 
 # The waits that are allowed. Each test names those that its calls may make.
-LENGTHS_ON_GPU = "validation.py: _in_range"  # a bad length is an error before any kernel runs
+LENGTHS_ON_GPU = "_core/lengths.py: _check_range"  # a bad length is an error before any kernel runs
 RESETS_ON_GPU = "conv/functional.py: checked_resets"  # the host sorts the documents by length
 # Each of the two compares its chunks' states, and the host then chooses how to go on.
 PARALLEL = "recurrence/schedules/parallel.py: _trial", "recurrence/schedules/parallel.py: _attempt"
-# The table of documents is copied without blocking, but from pageable memory. CUDA may then wait,
-# if the table is large.
-DOCUMENTS = "conv/backends/cuda/backend.py: __init__", "conv/backends/documents.py: __init__"
-# Rows that are given as a list are copied as torch's own indexing copies them.
-ROWS_AS_A_LIST = (
-    "recurrence/state.py: select",
-    "recurrence/state.py: reset",
-    "conv/stream.py: select",
-)
 # A kernel's self-test copies its inputs and reads its results, and tuning reads the clock.
 FIRST_USE = "runtime/devices.py: synchronize", "runtime/self_test.py: find_fault"
 FIRST_USE += "recurrence/backends/trial.py: trial", "conv/backends/cuda/trial.py: on_device"
-TRAINING_BATCH = "cli/training.py: _backpropagate"  # one small copy a step, between two steps
 
 B, T, D = 3, 8, 16
 LENGTHS = [8, 5, 0]
@@ -117,7 +107,7 @@ def convolution(form, backend=None):
 @pytest.mark.parametrize("backend", ["cuda", "torch"])
 @pytest.mark.parametrize("form", ["causal", "circular", "host", "device"])
 def test_fft_conv(backend, form):
-    check(convolution(form, backend), *DOCUMENTS, *[RESETS_ON_GPU] * (form == "device"))
+    check(convolution(form, backend), *[RESETS_ON_GPU] * (form == "device"))
 
 
 @pytest.mark.usefixtures("new_machine")
@@ -160,7 +150,7 @@ def test_layers(name, option):
 
         return call
 
-    check(prepare, *DOCUMENTS)
+    check(prepare)
 
 
 def test_the_encoder():
@@ -195,7 +185,7 @@ def test_steps_of_a_recurrence(form):
 
         return call
 
-    check(prepare, *ROWS_AS_A_LIST * (form == "list"))
+    check(prepare)
 
 
 @pytest.mark.parametrize("name", [*CAUSAL, "ConvStream"])
@@ -217,7 +207,7 @@ def test_steps_of_a_convolution(name):
 
         return call
 
-    check(prepare, *ROWS_AS_A_LIST)
+    check(prepare)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -238,7 +228,7 @@ def test_a_step_of_train(model):
         run = Run(Recipe(model, D, context=T, batch_size=B, steps=2), Text(None, T), device)
         return lambda: list(run.steps())
 
-    check(prepare, TRAINING_BATCH)
+    check(prepare)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -260,14 +250,14 @@ def test_train_saves_resumes_and_samples(model, tmp_path, monkeypatch, capsys):
 
 
 def test_a_tensor_that_stays_on_the_host_is_found(monkeypatch):
-    monkeypatch.setattr(validation, "upload", lambda tensor, device: tensor)
+    monkeypatch.setattr(lengths_module, "upload", lambda tensor, device: tensor)
     with pytest.raises(MixedDevices, match="on the CPU and on the GPU"):
         check(recurrence())
 
 
 def test_a_blocking_copy_is_found(monkeypatch):
-    monkeypatch.setattr(validation, "upload", lambda tensor, device: tensor.to(device))
-    with pytest.raises(AssertionError, match=r"validation\.py: checked_lengths"):
+    monkeypatch.setattr(lengths_module, "upload", lambda tensor, device: tensor.to(device))
+    with pytest.raises(AssertionError, match=r"lengths\.py: checked_lengths"):
         check(recurrence())
 
 

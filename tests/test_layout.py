@@ -27,7 +27,8 @@ def private_names(node):
     if isinstance(node, ast.ImportFrom):
         names = [*node.module.split("."), *(alias.name for alias in node.names)]
         return PRIVATE.intersection(names) if names[0] == "torch" else set()
-    return PRIVATE & {node.attr}
+    own = isinstance(node.value, ast.Name) and node.value.id == "self" and node.attr == "_check"
+    return set() if own else PRIVATE & {node.attr}
 
 
 def test_private_torch_names_stay_in_one_file():

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lswm_kernels import parameter_groups
+from lswm_kernels._core.lengths import upload
 from lswm_kernels.cli import interrupts
 from lswm_kernels.cli.models import ByteModel, bits_per_byte
 from lswm_kernels.cli.text import Text
@@ -85,7 +86,7 @@ class Run:
             1
         )
         generator = torch.Generator().manual_seed(int(seed))
-        windows = self.text.training_windows(self.recipe.batch_size, generator).to(self.device)
+        windows = upload(self.text.training_windows(self.recipe.batch_size, generator), self.device)
         return backpropagate(self._shared_model, windows, self.recipe.bf16)
 
     @torch.no_grad()

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lswm_kernels._core.checks import check_choice, check_tensor
-from lswm_kernels._core.lengths import checked_lengths
+from lswm_kernels._core.lengths import checked_lengths, upload
 from lswm_kernels._core.tensors import widened, without_autocast
 from lswm_kernels.conv import backends
 from lswm_kernels.conv.functional import check_taps, fft_conv
@@ -95,7 +95,7 @@ class Stream(NamedTuple):
             rows = torch.tensor(rows, dtype=None if len(rows) else torch.int64, device="cpu")
         if rows.ndim != 1:
             raise ValueError(f"rows must be one-dimensional, got shape {list(rows.shape)}")
-        rows = torch.arange(self.batch_size, device=rows.device)[rows].to(self.due.device)
+        rows = upload(torch.arange(self.batch_size, device=rows.device)[rows], self.due.device)
         return self._replace(
             tiles=tuple(Tile(tile.inputs[rows], tile.share[rows]) for tile in self.tiles),
             chunk=tuple(z[rows] for z in self.chunk),

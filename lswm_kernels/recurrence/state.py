@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lswm_kernels._core.checks import check_tensor
 from lswm_kernels._core.compat import register_named_tuple, stack
+from lswm_kernels._core.lengths import upload
 from lswm_kernels.recurrence.reference import DEFAULT_STATE
 
 
@@ -52,11 +53,13 @@ class LSWMState(NamedTuple):
         if not isinstance(rows, slice):
             rows = torch.as_tensor(rows).reshape(-1)
             rows = rows if rows.numel() else rows.long()
+            if rows.is_cpu and not self.h.is_cpu:  # a wrong index then raises at once
+                rows = upload(torch.arange(self.h.shape[-2], device="cpu")[rows], self.h.device)
         return LSWMState(*[field[..., rows, :] for field in self])
 
     def reset(self, mask: Tensor | Sequence[bool]) -> "LSWMState":
         """A new state, in which the rows where `mask` [B] is true are back at the default."""
-        mask = torch.as_tensor(mask, device=self.h.device)
+        mask = upload(torch.as_tensor(mask), self.h.device)
         check_tensor("mask", mask, self.h.shape[-2:-1], (torch.bool,))
         pairs = zip(self, DEFAULT_STATE, strict=True)
         return LSWMState(*[field.masked_fill(mask[..., None], value) for field, value in pairs])

@@ -1,8 +1,9 @@
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from lswm_kernels.conv.backends import torch_fft
-from tests.conv.problems import Backend, random_problem
+from tests.conv.problems import Backend, assert_accurate, random_problem
 
 
 @pytest.mark.parametrize("rows", [1, 4, 11, 22])
@@ -18,6 +19,13 @@ def test_it_uses_no_real_transform_because_those_may_pair_rows(circular):
     assert {event.name for event in profile.events() if "::_fft" in event.name} == {
         "aten::_fft_c2c"
     }
+
+
+def test_under_a_dispatch_mode():
+    problem = random_problem(2, 3, 40, reverse=9)
+    with FlopCounterMode(display=False):
+        results = problem.solve(Backend("torch"))
+    assert_accurate(results, problem.exact())
 
 
 def test_transform_sizes_are_smooth_and_close():

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lswm_kernels._core.lengths import upload
 from lswm_kernels.conv.backends.contract import Call, Gradients
 
 SMALLEST_BUCKET = 64  # by default: the CUDA kernels have no smaller transform
@@ -70,7 +71,7 @@ class Unpacked:
         inside = torch.arange(bucket.size, device="cpu") < (ends - begins)[:, None]
         document, offset = inside.nonzero().unbind(1)
         places = torch.stack([document, offset, samples[document], begins[document] + offset])
-        document, offset, sample, position = places.to(u.device, non_blocking=True)
+        document, offset, sample, position = upload(places, u.device)
         self.apart, self.packed = (document, slice(None), offset), (sample, slice(None), position)
         self.zeros = functools.partial(u.new_zeros, len(samples), u.shape[1], bucket.size)
 

@@ -3,6 +3,8 @@
 Its transforms are complex. In a batch of real ones, cuFFT may pack two rows together, and then one
 row's NaN reaches the other (pytorch#113956). As in the fused kernels, 2M real values become M
 complex points, so this costs no more arithmetic.
+
+Conjugates are computed at once. Under a dispatch mode, an op's body ignores a lazy `conj()`.
 """
 
 import functools
@@ -55,7 +57,7 @@ def backward(call: Call, dy: Tensor, gradients: Gradients) -> None:
                 share = z.conj_physical_().mul_(g).sum(0)
                 df = share if df is None else df.add_(share)
             if gradients.needs_dz:
-                dz = transform.to_rows(g.mul_(f.conj()))
+                dz = transform.to_rows(g.mul_(f.conj_physical()))
                 _store(gradients.u, dz, call.pre_gate, group)
                 _store(gradients.pre_gate, dz, call.u, group)
         if df is not None:
@@ -143,7 +145,7 @@ class Transform:
         return torch.fft.fft(points.mul_(self.turns))
 
     def _inverse(self, spectrum: Tensor, count: int) -> Tensor:
-        points = torch.fft.ifft(spectrum, norm="forward").mul_(self.turns.conj())
+        points = torch.fft.ifft(spectrum, norm="forward").mul_(self.turns.conj_physical())
         if count <= self.size:
             return points.real[..., :count]
         return torch.cat([points.real, points.imag[..., : count - self.size]], -1)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lswm_kernels._core.lengths import upload
 from lswm_kernels.conv.backends import documents
 from lswm_kernels.conv.backends.contract import Call, Gradients
 from lswm_kernels.conv.backends.cuda import trial
@@ -170,7 +171,7 @@ class Schedule:
         table = None
         if bucket is not None:
             table = torch.nn.functional.pad(bucket.documents, (0, 1)).int()
-            table = table.to(device, non_blocking=True)
+            table = upload(table, device)
         self.windows = plan.windows._replace(sharers=sharers, documents=table)
         self.items_of_a_sample = sharers, plan.windows.per_row
 
