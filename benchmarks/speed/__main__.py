@@ -4,8 +4,10 @@ The status is 1 if any method of ours is wrong or fails, or if any case is left 
 """
 
 import argparse
+import ctypes
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,13 @@ def main() -> int:
 
     try:
         with fair_conditions():
-            failures = [line for item in chosen.items() for line in run_suite(*item, arguments)]
+            on_default = {}
+            if arguments.device.type == "cpu":
+                on_default = with_default_allocator(chosen, arguments)
+                keep_freed_memory()
+            failures = [
+                line for each in chosen.items() for line in run_suite(*each, on_default, arguments)
+            ]
     finally:  # an interrupted run still reports what it has
         if not arguments.only:
             report.write(arguments.output, arguments.device.type)
@@ -51,12 +59,43 @@ def main() -> int:
     return int(bool(failures))
 
 
-def run_suite(suite: str, cases: list[Planned], arguments: argparse.Namespace) -> list[str]:
+def with_default_allocator(
+    chosen: dict[str, list[Planned]], arguments: argparse.Namespace
+) -> dict[str, Any]:
+    """The results of the headline cases by name, with only the methods that their headlines use."""
+    results = {}
+    for plan in (plan for cases in chosen.values() for plan in cases if plan.headline):
+        case, (_, ours, rivals) = plan.case(), plan.headline
+        methods = {name: case.methods[name] for name in (ours, *rivals) if name in case.methods}
+        measured = measure(
+            replace(case, methods=methods, ours=1), arguments.device, _seconds(arguments)
+        )
+        results[plan.name] = measured["results"]
+    return results
+
+
+def keep_freed_memory() -> None:
+    """Puts all methods on equal terms: from here on, none waits for Linux to clear fresh pages.
+
+    Otherwise our kernels gain from asking for huge pages, which their rivals do not. glibc cannot
+    be set back afterwards.
+    """
+    libc, trim_threshold, mmap_max = ctypes.CDLL("libc.so.6"), -1, -4  # of mallopt
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)  # never
+
+
+def _seconds(arguments: argparse.Namespace) -> float:
+    return 0 if arguments.smoke else SECONDS_PER_METHOD[arguments.device.type]
+
+
+def run_suite(
+    suite: str, cases: list[Planned], on_default: dict[str, Any], arguments: argparse.Namespace
+) -> list[str]:
     """Returns a line for each case that failed or was left out."""
     device, deadline = arguments.device, time.monotonic() + arguments.budget
     record = {"suite": suite, "environment": records.environment(device)}
     path = arguments.output / f"speed-{suite}-{device.type}.json"
-    seconds = 0 if arguments.smoke else SECONDS_PER_METHOD[device.type]
     finished: list[dict[str, Any]] = []
 
     def store(*under_way: dict[str, Any]) -> None:
@@ -67,7 +106,9 @@ def run_suite(suite: str, cases: list[Planned], arguments: argparse.Namespace) -
             )
 
     for case in cases:
-        finished.append(measure(case.case(), device, seconds, store))
+        finished.append(measure(case.case(), device, _seconds(arguments), store))
+        if case.name in on_default:
+            finished[-1]["with_default_allocator"] = on_default[case.name]
         store()
         print(timings(finished[-1:]), flush=True)
         if time.monotonic() > deadline:

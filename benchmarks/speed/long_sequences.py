@@ -23,7 +23,6 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "recompute": {"recompute": True},
     "parallel + recompute": {"parallel": None, "recompute": True},
 }
-# The last is the headline's.
 _LENGTHS = {"smoke": [2**9], "cpu": [2**12, 2**14, 2**16], "cuda": [2**n for n in range(10, 21, 2)]}
 
 
@@ -46,13 +45,14 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
         x = model.embedding(tokens[None]).detach().to(dtype)
         return run.Inputs.of(x, layer.to(device, dtype))
 
-    label = f"lswm training in parallel, B = 1, T = {longest:,}"
+    label = f"lswm with parallel, B = 1, T up to {longest:,}"
+    headline = Headline(label, "parallel", ("sequential",))
     for steps in reversed(lengths):
         yield Planned(
             f"text model, T = {steps:,}",
             lambda steps=steps: _checked(reading(steps), list(_OPTIONS)),
             curve=("text model, B = 1, against T", steps),
-            headline=Headline(label, "parallel", ("sequential",)) if steps == longest else None,
+            headline=headline if steps == longest or not on_gpu else None,
         )
     yield Planned(
         f"long-memory init, T = {longest:,}",

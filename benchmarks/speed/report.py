@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks import records
 from benchmarks.speed import SUITES, headline
@@ -52,17 +53,21 @@ def page(suites: list[Record], device: str) -> str:
 
 
 def _bar_figure(bars: list[headline.Bar], environment: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(8, 1 + 0.32 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(9, 1 + 0.32 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    speed_ups = [bar.speed_up for bar in bars]
-    colors = ["C0" if speed_up >= 1 else "0.65" for speed_up in speed_ups]
-    axes.barh([bar.label for bar in bars], speed_ups, 0.65, color=colors)
     for y, bar in enumerate(bars):
-        text = f"  {bar.speed_up:.1f}× {bar.rival}"
-        axes.text(max(bar.speed_up, 1), y, text, verticalalignment="center")
+        axes.plot([min(bar.speed_ups), max(bar.speed_ups)], [y, y], color="0.8", linewidth=6)
+        colors = ["C0" if speed_up >= 1 else "C3" for speed_up in bar.speed_ups]
+        axes.scatter(bar.speed_ups, [y] * len(colors), 22, colors, zorder=3)
+        text = f"   {headline.span(bar.speed_ups)} {bar.rivals}"
+        axes.text(max(1, *bar.speed_ups), y, text, verticalalignment="center")
+    every = [speed_up for bar in bars for speed_up in bar.speed_ups]
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0, 1.4 * max(1.2, *speed_ups)), ylim=(len(bars) - 0.5, -0.5))
-    axes.set_xlabel("speed over that of the fastest rival; higher is better")
+    axes.set(xscale="log", xlim=(min(0.5, 0.8 * min(every)), 5 * max(1, *every)))
+    axes.set_yticks(range(len(bars)), [bar.label for bar in bars])
+    axes.set_ylim(len(bars) - 0.5, -0.5)
+    axes.xaxis.set(major_locator=LogLocator(2), major_formatter="{x:g}", minor_formatter="")
+    axes.set_xlabel("speed over that of the fastest rival; a dot for each case")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params("y", length=0)
     figure.suptitle(f"{environment['hardware']}, torch {environment['torch'].partition('+')[0]}")

@@ -1,6 +1,7 @@
 """The benchmark's machinery. Nothing here asserts a time."""
 
 import re
+import subprocess
 import sys
 from functools import partial
 from unittest.mock import Mock, create_autospec
@@ -27,6 +28,7 @@ RIVALS = re.compile(r"nn\.|.*loop|FMA|rfft|conv1d|dot product|recomputing|Flash|
 @pytest.fixture(autouse=True)
 def one_call_a_sample(monkeypatch):
     monkeypatch.setattr("lswm_kernels.bench.measure._SHORTEST_SAMPLE", 0)
+    monkeypatch.setattr("benchmarks.speed.__main__.keep_freed_memory", lambda: None)
     monkeypatch.setattr("gc.collect", lambda *_: 0)
 
 
@@ -44,6 +46,8 @@ def test_each_suite_runs_and_stores_its_results(suite, tmp_path, monkeypatch):
         for name, result in case["results"].items():
             assert result["ours"] == (not RIVALS.match(name)), name
             assert not result["ours"] or result["error"] is not None or "chaotic" in case["name"]
+    for case in record["cases"]:
+        assert ("with_default_allocator" in case) == bool(case["headline"])
     assert 0 < results[0]["error"] < 1e-2 and results[0]["seconds"] > 0
     page = (tmp_path / "speed-cpu.md").read_text("utf-8")
     assert record["cases"][0]["name"] in page
@@ -57,7 +61,34 @@ def test_a_headline_is_against_the_fastest_rival_that_ran():
         {"headline": ["label", ours, ["slow", "broken", "fast"]], "steps": 1, "results": results}
         for ours in ("ours", "broken")
     ]
-    assert headline.bars([{"cases": cases}]) == [("label", "2 s", "fast", 1.5)]
+    assert headline.bars([{"cases": cases}]) == [("label", "fast", [1.5], [])]
+
+
+def test_a_headline_gives_the_range_of_its_cases_under_each_allocator():
+    def case(equal, default):
+        equal, default = (
+            {"ours": {"seconds": 1}, "rival": {"seconds": x}} for x in (equal, default)
+        )
+        return {
+            "headline": ["label", "ours", ["rival"]],
+            "results": equal,
+            "with_default_allocator": default,
+        }
+
+    bars = headline.bars([{"cases": [case(6, 9), case(0.5, 2), case(3, 3)]}])
+    assert headline.table(bars).endswith("| label | 3 | rival | 0.5-6.0× | 2.0-9.0× |\n")
+
+
+def test_freed_memory_is_kept_for_every_method():
+    script = (
+        "import resource, torch; from benchmarks.speed.__main__ import keep_freed_memory\n"
+        "def faults():\n"
+        "    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt; torch.ones(2**25)\n"
+        "    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before\n"
+        "fresh = faults(); keep_freed_memory(); print(fresh, min(faults() for _ in range(8)))"
+    )
+    fresh, kept = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert kept < fresh / 10
 
 
 def test_the_fma_peak_takes_what_it_is_given():
@@ -123,6 +154,7 @@ def test_cases_that_are_left_out_fail_the_run(monkeypatch, capsys, tmp_path):
 
 
 def test_a_run_that_is_stopped_during_a_slow_build_keeps_its_results(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.speed.__main__.with_default_allocator", lambda *_: {})
     monkeypatch.setattr(recurrence, "reference_loop", Mock(side_effect=KeyboardInterrupt))
     monkeypatch.setattr(sys, "argv", ["speed", "recurrence", "--smoke", "--output", str(tmp_path)])
     with pytest.raises(KeyboardInterrupt):
