@@ -13,6 +13,8 @@ from lswm_kernels.conv import backends, ops, reference
 from lswm_kernels.conv.backends.contract import Call
 from lswm_kernels.conv.integrations import onnx
 
+_ACTIVATIONS = tuple(reference.ACTIVATIONS)
+
 
 def fft_conv(
     u: Tensor,
@@ -22,6 +24,8 @@ def fft_conv(
     pre_gate: Tensor | None = None,
     post_gate: Tensor | None = None,
     reverse_kernel: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
     resets: Tensor | None = None,
     circular: bool = False,
     channel_major: bool = False,
@@ -29,7 +33,8 @@ def fft_conv(
 ) -> Tensor:
     """Convolves each channel of `u` with a kernel of any length. With z = u · pre_gate,
 
-        y[t] = post_gate[t] · (Σ kernel[j] z[t−j] + Σ reverse_kernel[j] z[t+1+j] + skip · z[t])
+        a[t] = Σ kernel[j] z[t−j] + Σ reverse_kernel[j] z[t+1+j] + skip · z[t] + bias
+        y[t] = post_gate[t] · activation(a[t])
 
     Args:
         u: [B, H, L] in fp32, bf16, fp16 or fp64, with any strides.
@@ -39,6 +44,8 @@ def fft_conv(
         pre_gate: Multiplies u before the convolution. It has u's shape and dtype.
         post_gate: Multiplies the result. It has u's shape and dtype.
         reverse_kernel: [G, R] for any R, with a dtype as for `kernel`. It reads later positions.
+        bias: [H], with a dtype as for `kernel`.
+        activation: "silu", "gelu" (the exact one, as in `nn.GELU()`), or None.
         resets: [B, L] booleans, true where a document starts. Each document's result is what it
             would be alone. The host reads them, so resets on a GPU make it wait.
         circular: z wraps around, rather than being zero outside 0..L−1.
@@ -51,11 +58,12 @@ def fft_conv(
         throughout, and y is rounded once.
     """
     check_tensor("u", u, ("B", "H", "L"))
+    check_choice("activation", activation, _ACTIVATIONS)
     check_choice("circular", circular, (False, True))
     check_choice("channel_major", channel_major, (False, True))
     check_choice("backend", backend, backends.CHOICES)
     cast = autocast_dtype(u)
-    check_taps(u, kernel, skip, reverse_kernel, mixed=cast is not None)
+    check_taps(u, kernel, skip, reverse_kernel, mixed=cast is not None, bias=bias)
     for name, gate in (("pre_gate", pre_gate), ("post_gate", post_gate)):
         if gate is not None:
             check_tensor(name, gate, u.shape, AUTOCAST_DTYPES if cast else (u.dtype,), u.device)
@@ -67,7 +75,18 @@ def fft_conv(
     if cast:
         u = u.to(cast)
         pre_gate, post_gate = (x if x is None else x.to(cast) for x in (pre_gate, post_gate))
-    call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, bool(circular), resets)
+    call = Call(
+        u,
+        kernel,
+        skip,
+        pre_gate,
+        post_gate,
+        reverse_kernel,
+        bool(circular),
+        resets,
+        bias,
+        activation,
+    )
     return run(call, backend, bool(channel_major))
 
 
@@ -80,17 +99,22 @@ def run(call: Call, backend: str | None, channel_major: bool) -> Tensor:
     to_onnx = exporting_to_onnx()
     if backend != REFERENCE and not to_onnx:
         op = ops.convolution if call.resets is None else ops.packed_convolution
-        return op(*call[:7], backend, call.resets, channel_major)
-    wide: Any = [x if x is None else widened(x) for x in call[:6]]
+        return op(*call[:7], backend, call.resets, channel_major, call.bias, call.activation)
+    wide: Any = [widened(x) if isinstance(x, Tensor) and x is not call.resets else x for x in call]
     formula = onnx.convolution if to_onnx else reference.convolution
-    y = formula(*wide, call.circular, call.resets).to(call.u.dtype)  # type: ignore[call-arg]
+    y = formula(*wide).to(call.u.dtype)
     if to_onnx:  # ONNX has no layouts
         return y
     return y.transpose(0, 1).contiguous().transpose(0, 1) if channel_major else y.contiguous()
 
 
 def check_taps(
-    u: Tensor, kernel: Tensor, skip: Tensor | None, reverse_kernel: Tensor | None, mixed: bool
+    u: Tensor,
+    kernel: Tensor,
+    skip: Tensor | None,
+    reverse_kernel: Tensor | None,
+    mixed: bool,
+    bias: Tensor | None = None,
 ) -> None:
     """`mixed` allows what autocast does: fp32 and both 16-bit dtypes together."""
     dtype, device, channels = u.dtype, u.device, u.shape[1]
@@ -108,6 +132,8 @@ def check_taps(
     if skip is not None:
         shared = isinstance(skip, Tensor) and skip.shape == (filters,)
         check_tensor("skip", skip, (filters if shared else channels,), dtypes, device)
+    if bias is not None:
+        check_tensor("bias", bias, (channels,), dtypes, device)
 
 
 def checked_resets(resets: Tensor, batch: int, length: int, device: torch.device) -> Tensor:

@@ -19,8 +19,17 @@ from lswm_kernels.conv.backends import taps
 from lswm_kernels.conv.backends.contract import Call, Gradients, Sweeps, empty_rows, is_channel_last
 from lswm_kernels.conv.in_place import gradient_place
 
-# Where these stand among the operands, in every signature here and in `Gradients`.
-_ROWS, _TAPS = (0, 3, 4), (1, 2, 5)
+# The operands, as `Gradients` and `wanted` order them. In a signature, the
+# bias comes after the options, because stored programs do not pass it.
+_U, _KERNEL, _SKIP, _PRE_GATE, _POST_GATE, _REVERSE, _BIAS = range(7)
+_ROWS, _TAPS = (_U, _PRE_GATE, _POST_GATE), (_KERNEL, _SKIP, _REVERSE)
+# What each operand's gradient reads, in a call with no activation.
+_READS = {
+    _U: {*_TAPS, _PRE_GATE, _POST_GATE},
+    _PRE_GATE: {*_TAPS, _U, _POST_GATE},
+    _POST_GATE: {*_TAPS, _U, _PRE_GATE, _BIAS},
+    _BIAS: {_POST_GATE},
+} | {index: set(_ROWS) for index in _TAPS}
 
 
 def _run_forward(
@@ -34,11 +43,15 @@ def _run_forward(
     backend: str | None,
     resets: Tensor | None = None,
     channel_major: bool = False,
+    bias: Tensor | None = None,
+    activation: str | None = None,
 ) -> Tensor:
     refuse_capture_of(resets, u.device)
     chosen, y = _choose(backend, u), empty_rows(u, channel_major)
     if y.numel():
-        call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets)
+        call = Call(
+            u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets, bias, activation
+        )
         chosen.forward(taps.fit(call), y)
     return y
 
@@ -57,12 +70,16 @@ def _run_backward(
     resets: Tensor | None = None,
     channel_major: bool = False,
     channel_last: Sequence[bool] | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Each operand's gradient, or an empty tensor where it is not wanted."""
-    call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets)
+    call = Call(
+        u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets, bias, activation
+    )
     du, dpre_gate, dpost_gate = _empty_row_gradients(dy, wanted, channel_major, channel_last)
-    dkernel, dskip, dreverse = _differentiate(call, dy, wanted, backend, du, dpre_gate, dpost_gate)
-    return _or_empty(dy, du, dkernel, dskip, dpre_gate, dpost_gate, dreverse)
+    dkernel, dskip, *others = _differentiate(call, dy, wanted, backend, du, dpre_gate, dpost_gate)
+    return _or_empty(dy, du, dkernel, dskip, dpre_gate, dpost_gate, *others)
 
 
 def _run_backward_into(
@@ -80,9 +97,13 @@ def _run_backward_into(
     du: Tensor | None,
     dpre_gate: Tensor | None,
     dpost_gate: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For `in_place`: fills the gradients of u and the gates, and returns those of the taps."""
-    call = Call(u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets)
+    bias: Tensor | None,
+    activation: str | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For `in_place`: fills the gradients of u and the gates, and returns the others."""
+    call = Call(
+        u, kernel, skip, pre_gate, post_gate, reverse_kernel, circular, resets, bias, activation
+    )
     return _or_empty(dy, *_differentiate(call, dy, wanted, backend, du, dpre_gate, dpost_gate))
 
 
@@ -116,12 +137,12 @@ def _empty_row_gradients(
 def _differentiate(
     call: Call, dy: Tensor, wanted: list[bool], backend: str | None, *rows: Tensor | None
 ) -> list[Tensor | None]:
-    """Writes the gradients of u and the gates to `rows`, and returns those of the taps."""
+    """Writes the gradients of u and the gates to `rows`, and returns the others."""
     refuse_capture_of(call.resets, dy.device)
     du, dpre_gate, dpost_gate = rows
     if not dy.numel():
         return taps.unfit(Gradients(du, None, None, dpre_gate, dpost_gate, None), call, wanted)
-    _, wants_kernel, wants_skip, _, _, wants_reverse = wanted
+    _, wants_kernel, wants_skip, _, _, wants_reverse, wants_bias = wanted
     fitted = taps.fit(call)
     gradients = Gradients(
         du,
@@ -130,6 +151,7 @@ def _differentiate(
         dpre_gate,
         dpost_gate,
         _empty_if(wants_reverse, fitted.reverse_kernel),
+        _empty_if(wants_bias, fitted.bias),
     )
     _choose(backend, call.u).backward(fitted, dy, gradients)
     return taps.unfit(gradients, call, wanted)
@@ -140,33 +162,34 @@ def _empty_if(wanted: bool, like: Tensor | None) -> Tensor | None:
 
 
 def _fake_forward(u: Tensor, *others: Any) -> Tensor:
-    return empty_rows(u, channel_major=others[-1])
+    return empty_rows(u, channel_major=others[-3])
 
 
 def _fake_tap_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     dy, wanted = arguments[6:8]
-    return _or_empty(dy, *(_empty_if(wanted[index], arguments[index]) for index in _TAPS))
+    operands = *arguments[:_BIAS], arguments[-2]
+    return _or_empty(dy, *(_empty_if(wanted[index], operands[index]) for index in (*_TAPS, _BIAS)))
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    dy, wanted, *_, channel_major, channel_last = arguments[6:]
+    dy, wanted, *_, channel_major, channel_last = arguments[6:-2]
     du, dpre_gate, dpost_gate = _empty_row_gradients(dy, wanted, channel_major, channel_last)
-    dkernel, dskip, dreverse = _fake_tap_gradients(*arguments)
-    return _or_empty(dy, du, dkernel, dskip, dpre_gate, dpost_gate, dreverse)
+    dkernel, dskip, *others = _fake_tap_gradients(*arguments)
+    return _or_empty(dy, du, dkernel, dskip, dpre_gate, dpost_gate, *others)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *operands, ctx.circular, ctx.backend, resets, ctx.channel_major = inputs
+    *operands, ctx.circular, ctx.backend, resets, ctx.channel_major, bias, ctx.activation = inputs
+    operands.append(bias)
     rows = [operands[index] for index in _ROWS]
-    ctx.wanted = list(ctx.needs_input_grad[: len(operands)])
+    ctx.wanted = [*ctx.needs_input_grad[:_BIAS], ctx.needs_input_grad[len(inputs) - 2]]
     ctx.channel_last = [x is not None and is_channel_last(x) for x in rows]
     ctx.places = [gradient_place(x) for x in rows]
-    # y is linear in u, in each gate and in the taps. So the gradient of one of these four factors
-    # reads the other three, and a factor that alone wants a gradient need not be saved.
-    wanted = [index for index, wants in enumerate(ctx.wanted) if wants]
-    unread = _TAPS if set(wanted).issubset(_TAPS) else wanted if len(wanted) == 1 else ()
+    read = {index for own, reads in _READS.items() if ctx.wanted[own] for index in reads}
+    if ctx.activation is not None:  # its slope depends on all that the gradient of post_gate reads
+        read |= _READS[_POST_GATE]
     ctx.unsaved = {}
-    for index in unread:
+    for index in _READS.keys() - read:
         if (operand := operands[index]) is not None:
             ctx.unsaved[index], operands[index] = (operand.shape, operand.dtype), None
     ctx.save_for_backward(*operands, resets)
@@ -176,6 +199,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     *operands, resets = ctx.saved_tensors
     for index, (shape, dtype) in ctx.unsaved.items():  # a stand-in gives the shape and the dtype
         operands[index] = dy.new_empty((), dtype=dtype).expand(shape)
+    epilogue = operands.pop(), ctx.activation
     arguments = (*operands, dy, ctx.wanted, ctx.circular, ctx.backend, resets)
     layout = ctx.channel_major, ctx.channel_last
     places = [place and place(dy) for place in ctx.places]
@@ -186,12 +210,14 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
             else place
             for index, place, last in zip(_ROWS, places, ctx.channel_last, strict=True)
         ]
-        dkernel, dskip, dreverse = _gradients_into(*arguments, *rows)
-        gradients = du, dkernel, dskip, dpre_gate, dpost_gate, dreverse
+        dkernel, dskip, *others = _gradients_into(*arguments, *rows, *epilogue)
+        gradients = du, dkernel, dskip, dpre_gate, dpost_gate, *others
     else:
-        gradients = (_gradients if resets is None else _packed_gradients)(*arguments, *layout)
+        gradients = (_gradients if resets is None else _packed_gradients)(
+            *arguments, *layout, *epilogue
+        )
     wanted = [x if wants else None for x, wants in zip(gradients, ctx.wanted, strict=True)]
-    return (*wanted, None, None, None, None)
+    return (*wanted[:_BIAS], None, None, None, None, wanted[_BIAS], None)
 
 
 _FORWARD = _run_forward, _fake_forward, _setup_context, _backward

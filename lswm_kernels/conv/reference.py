@@ -1,10 +1,17 @@
 """The specification of the long convolution, in plain PyTorch."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import gelu, pad, silu
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda a: a,
+    "silu": silu,
+    "gelu": gelu,
+}
 
 
 def convolution(
@@ -16,6 +23,8 @@ def convolution(
     reverse_kernel: Tensor | None = None,
     circular: bool = False,
     resets: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
 ) -> Tensor:
     """`fft_conv`, with tensors that are all fp32 or all fp64."""
     z = u if pre_gate is None else u * pre_gate
@@ -31,8 +40,21 @@ def convolution(
             for row, starts in zip(z, resets, strict=True)
         ]
         y = torch.stack(rows)
+    return finished(y, z, skip, bias, activation, post_gate)
+
+
+def finished(
+    y: Tensor,
+    z: Tensor,
+    skip: Tensor | None,
+    bias: Tensor | None,
+    activation: str | None,
+    post_gate: Tensor | None,
+) -> Tensor:
+    """The elementwise steps that follow the convolution y of z."""
     if skip is not None:
-        y = y + for_each_channel(skip, u.shape[1])[:, None] * z
+        y = y + for_each_channel(skip, z.shape[1])[:, None] * z
+    y = ACTIVATIONS[activation](y if bias is None else y + bias[:, None])
     return y if post_gate is None else y * post_gate
 
 

@@ -33,3 +33,8 @@ fused = backend_fixture("fused", [CPU, TORCH, TORCH_ON_GPU, EMULATED, ON_GPU])
 cuda = backend_fixture("cuda", [EMULATED, ON_GPU])
 # For what is written once above the backends.
 native = backend_fixture("native", [CPU, ON_GPU])
+# For tests that would compile CUDA kernels of their own, which takes seconds each.
+SLOWLY_EMULATED = pytest.param(
+    *EMULATED.values, id=EMULATED.id, marks=[*EMULATED.marks, pytest.mark.exhaustive]
+)
+costly = backend_fixture("costly", [CPU, TORCH, TORCH_ON_GPU, SLOWLY_EMULATED, ON_GPU])

@@ -29,11 +29,18 @@ class Problem:
     dy: Tensor
     circular: bool = False
     resets: Tensor | None = None
+    activation: str | None = None
 
     def but(self, **changes):
         """With these inputs replaced; None removes one."""
         inputs = {name: x for name, x in (self.inputs | changes).items() if x is not None}
         return replace(self, inputs=inputs)
+
+    def activated(self, activation):
+        """With a bias, and this activation or none."""
+        like = self.inputs["kernel"]
+        bias = torch.randn(self.dy.shape[1], dtype=like.dtype, device=like.device)
+        return replace(self.but(bias=bias), activation=activation)
 
     def packed(self, *rows):
         """With each row cut into documents of these lengths."""
@@ -58,6 +65,8 @@ class Problem:
         placed = self.map(lambda x: layout(x.to(backend.device)).detach())
         leaves = {name: placed.inputs[name].requires_grad_() for name in wanted or self.inputs}
         options = {} if self.resets is None else {"resets": self.resets.to(backend.device)}
+        if self.activation is not None:
+            options["activation"] = self.activation
         y = function(**placed.inputs, **options, circular=self.circular, backend=backend.name)
         gradients = torch.autograd.grad(y, list(leaves.values()), placed.dy)
         results = zip(("y", *leaves), (y, *gradients), strict=True)
@@ -65,9 +74,12 @@ class Problem:
 
     def as_function(self, backend):
         """fft_conv with this problem's options, taking its inputs by position."""
-        names, circular = list(self.inputs), self.circular
+        names, options = (
+            list(self.inputs),
+            {"circular": self.circular, "activation": self.activation},
+        )
         return lambda *inputs: fft_conv(
-            **dict(zip(names, inputs, strict=True)), circular=circular, backend=backend.name
+            **dict(zip(names, inputs, strict=True)), **options, backend=backend.name
         )
 
     def exact(self):

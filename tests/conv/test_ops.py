@@ -19,23 +19,27 @@ def on_device(problem, backend):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "unread"),
+    ("wanted", "activation", "unread"),
     [
-        (ROWS + TAPS, ()),
-        (("u",), ("u",)),
-        (("pre_gate",), ("pre_gate",)),
-        (("post_gate",), ("post_gate",)),
-        (("kernel", "skip"), TAPS),
-        ((), ROWS + TAPS),
+        (ROWS + TAPS, None, ()),
+        (("u",), None, ("u", "bias")),
+        (("pre_gate",), None, ("pre_gate", "bias")),
+        (("post_gate",), None, ("post_gate",)),
+        (("kernel", "skip"), None, (*TAPS, "bias")),
+        (("bias",), None, ("u", "pre_gate", *TAPS, "bias")),
+        (("bias",), "silu", ()),
+        (("post_gate",), "gelu", ("post_gate",)),
+        ((), "silu", (*ROWS, *TAPS, "bias")),
     ],
 )
-def test_saves_only_the_inputs_that_it_needs(native, wanted, unread):
-    inputs = on_device(random_problem(2, 3, 8, reverse=2, dtype=torch.bfloat16), native).inputs
+def test_saves_only_the_inputs_that_it_needs(native, wanted, activation, unread):
+    problem = random_problem(2, 3, 8, reverse=2, dtype=torch.bfloat16).activated(activation)
+    inputs = on_device(problem, native).inputs
     names, saved = {x.data_ptr(): name for name, x in inputs.items()}, []
     for name in wanted:
         inputs[name].requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()), id):
-        fft_conv(**inputs, backend=native.name)
+        fft_conv(**inputs, activation=activation, backend=native.name)
     assert sorted(names[address] for address in saved) == sorted(set(inputs) - set(unread))
 
 
@@ -73,17 +77,21 @@ def test_gradients_of_each_sample_by_vmap(native):
 @pytest.mark.parametrize(("taps", "circular"), [(5, False), (20, False), (20, True)])
 def test_opcheck_with_transposed_inputs(native, taps, circular):
     problem = on_device(random_problem(2, 3, 8, taps, taps, torch.bfloat16), native)
+    problem = problem.activated("silu")
     problem = problem.map(lambda x: x.mT.contiguous().mT if x.ndim > 1 else x)
-    operands = [problem.inputs[name] for name in Gradients._fields]
-    wanted = [True, True, True, False, True, True]
+    operands = [problem.inputs[name] for name in Gradients._fields[:6]]
+    wanted = [True, True, True, False, True, True, True]
     options = circular, native.name, None, not circular
+    bias = problem.inputs["bias"]
     channel_last = [True, False, False]
     torch.library.opcheck(
         torch.ops.lswm_kernels.fft_conv_backward.default,
-        (*operands, problem.dy, wanted, *options, channel_last),
+        (*operands, problem.dy, wanted, *options, channel_last, bias, "silu"),
     )
     leaves = [x.requires_grad_() for x in operands]
-    torch.library.opcheck(torch.ops.lswm_kernels.fft_conv.default, (*leaves, *options))
+    torch.library.opcheck(
+        torch.ops.lswm_kernels.fft_conv.default, (*leaves, *options, bias.requires_grad_(), "silu")
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,7 +104,9 @@ def test_compiles_whole_and_once_for_all_lengths(native, wanted, compiler):
     for index, length in enumerate((40, 17, 300)):
         problem = random_problem(2, 6, length, taps=30, reverse=9)
         if wanted is None:
-            problem = problem.shared(3).packed([5, length - 5], [length - 2, 1, 1])
+            problem = (
+                problem.activated("gelu").shared(3).packed([5, length - 5], [length - 2, 1, 1])
+            )
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             results = problem.solve(native, wanted, function=compiled)
         assert_same_bits(results, problem.solve(native, wanted))

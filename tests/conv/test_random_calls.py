@@ -32,7 +32,9 @@ def calls(draw, lengths, dtypes):
         problem = replace(
             problem, resets=torch.rand(batch, length) < draw(st.integers(0, 5)) / length
         )
-    problem = problem.without(*draw(st.sets(st.sampled_from(OPTIONAL))))
+    if draw(st.booleans()):
+        problem = problem.activated(draw(st.sampled_from([None, "silu", "gelu"])))
+    problem = problem.without(*draw(st.sets(st.sampled_from([*OPTIONAL, "bias"]))))
     layout = st.sampled_from([torch.clone, *LAYOUTS.values()])
     order = iter([draw(layout) for _ in range(len(problem.inputs) + 1)])  # one for each, and dy
     return problem, {

@@ -16,7 +16,7 @@ from tests.recurrence import problems as recurrence
 
 
 def check_conv(mesh, problem, rows, taps, skip=None, wanted=None, communicates=False):
-    placements = dict.fromkeys(ROWS, rows) | {"skip": skip or taps}
+    placements = dict.fromkeys(ROWS, rows) | {"skip": skip or taps, "bias": skip or taps}
     inputs = {
         name: distribute_tensor(x, mesh, [placements.get(name, taps)])
         for name, x in problem.inputs.items()
@@ -27,7 +27,7 @@ def check_conv(mesh, problem, rows, taps, skip=None, wanted=None, communicates=F
         inputs["resets"] = distribute_tensor(problem.resets, mesh, [by_sample])
     dy = distribute_tensor(problem.dy, mesh, [rows])
     with CommDebugMode() as communication:
-        y = fft_conv(**inputs)
+        y = fft_conv(**inputs, activation=problem.activation)
         gradients = torch.autograd.grad(y, list(leaves.values()), dy)
     assert bool(communication.get_total_counts()) == communicates
     assert communicates or y.placements == (rows,)
@@ -37,14 +37,15 @@ def check_conv(mesh, problem, rows, taps, skip=None, wanted=None, communicates=F
 
 def convolutions(mesh):
     problem = random_problem(3, 12, 20, reverse=7, dtype=torch.float64)
-    packed = problem.packed([20], [3, 17], [10, 10])
+    activated = problem.activated("silu")
+    packed = activated.packed([20], [3, 17], [10, 10])
     for rows, taps in ((Shard(0), Replicate()), (Shard(1), Shard(0))):
         for each in (problem, packed.shared(4), problem.shared(2, own_skips=False)):
             check_conv(mesh, each, rows, taps)
         for wanted in (["u"], ["kernel"], ["post_gate", "skip"]):
             check_conv(mesh, problem, rows, taps, wanted=wanted)
     check_conv(mesh, random_problem(2, 5, 20, dtype=torch.float64), Shard(1), Shard(0))
-    check_conv(mesh, problem.shared(1), Shard(1), Replicate(), skip=Shard(0))
+    check_conv(mesh, activated.shared(1), Shard(1), Replicate(), skip=Shard(0))
     check_conv(mesh, problem.shared(1, own_skips=False), Shard(1), Replicate())
     # These cannot run as they lie: one would cut a filter's channels, and the other time.
     check_conv(mesh, problem.shared(3), Shard(1), Shard(0), communicates=True)

@@ -24,6 +24,8 @@ def test_a_long_convolution_counts_its_transforms(device):
     assert count(fft_conv, u.requires_grad_(), kernel) == (forward, forward)
     both = (3 * 12 + 2 * 2) * transform + 2 * 12 * product
     assert count(fft_conv, u, kernel.requires_grad_()) == (forward, both)
+    # An activation's slope needs the convolution again.
+    assert count(lambda *x: fft_conv(*x, activation="silu"), u, kernel.detach())[1] > forward
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

@@ -137,10 +137,11 @@ class Gated(torch.nn.Module):
         super().__init__()
         self.circular = circular
 
-    def forward(self, u, kernel, skip, pre_gate, post_gate, reverse_kernel):
-        gates = {"pre_gate": pre_gate, "post_gate": post_gate}
+    def forward(self, u, kernel, skip, pre_gate, post_gate, reverse_kernel, bias):
+        options = {"pre_gate": pre_gate, "post_gate": post_gate, "bias": bias}
+        options["activation"] = "silu" if self.circular else "gelu"
         return fft_conv(
-            u, kernel, skip, **gates, reverse_kernel=reverse_kernel, circular=self.circular
+            u, kernel, skip, **options, reverse_kernel=reverse_kernel, circular=self.circular
         )
 
 
@@ -148,11 +149,11 @@ class Gated(torch.nn.Module):
 @pytest.mark.parametrize("circular", [False, True])
 def test_fft_conv_with_kernels_of_any_length(circular):
     def inputs(*sizes):
-        return tuple(random_problem(2, 6, *sizes).shared(3).inputs.values())
+        return tuple(random_problem(2, 6, *sizes).activated(None).shared(3).inputs.values())
 
     any_size, module = torch.export.Dim.DYNAMIC, Gated(circular)
     rows, taps = {2: any_size}, {1: any_size}
-    run = exported(module, inputs(9, 7, 5), (rows, taps, None, rows, rows, taps))
+    run = exported(module, inputs(9, 7, 5), (rows, taps, None, rows, rows, taps, None))
     for tensors in (inputs(16, 16, 16), inputs(5, 40, 23), inputs(1000, 3, 900)):
         assert relative_error(run(*tensors), module(*tensors)) < TOLERANCE
 

@@ -8,8 +8,9 @@ Channel h uses filter h // (H / G).
     kernel and its gradient            [G, K]       1 ≤ K ≤ L
     reverse_kernel and its gradient    [G, R]       1 ≤ R < L; if circular, K + R ≤ L
     skip and its gradient              [H] or [G]
+    bias and its gradient              [H]
 
-The last three lines are fp32 (fp64 for fp64 u). Inputs have any strides: past 2³¹, or 0. An output
+The last four lines are fp32 (fp64 for fp64 u). Inputs have any strides: past 2³¹, or 0. An output
 has a stride of 1 along its positions or along its channels; the taps' gradients are contiguous. A
 call writes every element of each output that it is given, changes no input, waits for a GPU only
 to read `resets`, and gives the same bits every time.
@@ -17,10 +18,13 @@ to read `resets`, and gives the same bits every time.
 Together the taps are one impulse response f, with f[j] = kernel[j], f[−1−j] = reverse_kernel[j]
 and skip added to f[0]. With ∗ for convolution and ⋆ for correlation, within each document:
 
-    z = u·pre_gate          y = post_gate·(f ∗ z)
-    g = dy·post_gate        dpost_gate = dy·(f ∗ z)
-    dz = f ⋆ g              du = dz·pre_gate, dpre_gate = dz·u
+    z = u·pre_gate               a = f ∗ z + bias
+    y = post_gate·σ(a)           dpost_gate = dy·σ(a)
+    g = dy·post_gate·σ′(a)       dbias = Σ g, over the samples and positions
+    dz = f ⋆ g                   du = dz·pre_gate, dpre_gate = dz·u
     df = Σ z ⋆ g, over all the rows that use f
+
+σ is the activation, or the identity. With an activation, g reads a, and so every operand.
 """
 
 from typing import NamedTuple, Protocol
@@ -38,6 +42,8 @@ class Call(NamedTuple):
     reverse_kernel: Tensor | None = None
     circular: bool = False
     resets: Tensor | None = None
+    bias: Tensor | None = None
+    activation: str | None = None  # "silu" or "gelu"
 
     @property
     def lookbehind(self) -> int:
@@ -56,7 +62,10 @@ class Call(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Where each operand's gradient goes; None if it is not wanted."""
+    """Where each operand's gradient goes; None if it is not wanted.
+
+    The properties say what these gradients need in a call that has no activation.
+    """
 
     u: Tensor | None
     kernel: Tensor | None
@@ -64,10 +73,11 @@ class Gradients(NamedTuple):
     pre_gate: Tensor | None
     post_gate: Tensor | None
     reverse_kernel: Tensor | None
+    bias: Tensor | None = None
 
     @property
     def needs_output(self) -> bool:
-        """f ∗ z"""
+        """a = f ∗ z + bias"""
         return self.post_gate is not None
 
     @property
@@ -88,11 +98,11 @@ class Gradients(NamedTuple):
 
     @property
     def needs_g(self) -> bool:
-        return self.needs_dz or self.needs_df
+        return self.needs_dz or self.needs_df or self.bias is not None
 
     def rows_read(self, call: Call) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The call's u, pre_gate and post_gate, with None for those that these gradients ignore."""
-        needs_z = self.needs_z
+        needs_z = self.needs_z or call.activation is not None
         return (
             call.u if needs_z or self.pre_gate is not None else None,
             call.pre_gate if needs_z or self.u is not None else None,

@@ -1,11 +1,13 @@
 """The convolution on the fused C++ kernels of csrc/cpu/conv. The structs are those of conv.h."""
 
+import sys
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lswm_kernels._core.tensors import unit_stride
+from lswm_kernels.conv.backends import unfused
 from lswm_kernels.conv.backends.contract import Call, Gradients
 from lswm_kernels.runtime import cpu
 from lswm_kernels.runtime.devices import MissingSoftware
@@ -77,11 +79,15 @@ def unsupported(device: torch.device, dtype: torch.dtype, length: int) -> str | 
 
 
 def forward(call: Call, y: Tensor) -> None:
+    if unfused.is_needed(call):
+        return unfused.forward(forward, call, y)
     arguments = ConvForward(_call(call, call.u, call.pre_gate, call.post_gate, True), _rows(y))
     cpu.call("conv_forward", pack(arguments), threaded=arguments.call.threads > 1)
 
 
 def backward(call: Call, dy: Tensor, gradients: Gradients) -> None:
+    if unfused.is_needed(call):
+        return unfused.backward(sys.modules[__name__], call, dy, gradients)
     arguments = ConvBackward(
         _call(call, *gradients.rows_read(call), gradients.needs_f),
         _rows(dy),

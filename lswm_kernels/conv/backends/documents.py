@@ -50,7 +50,7 @@ def buckets_with_gradients(
     """The same, with scratch for each bucket's share of the taps' gradients, which it then sums."""
     totals = {
         name: total.zero_()
-        for name in ("kernel", "skip", "reverse_kernel")
+        for name in ("kernel", "skip", "reverse_kernel", "bias")
         if (total := getattr(gradients, name)) is not None
     }
     for bucket, cut in buckets(call, smallest):
@@ -58,7 +58,7 @@ def buckets_with_gradients(
         yield bucket, cut, gradients._replace(**shares)
         # Beyond the longest document a share is only rounding error, where the truth is 0.
         longest = int((bucket.documents[:, 2] - bucket.documents[:, 1]).max())
-        used = {"kernel": longest, "reverse_kernel": longest - 1, "skip": None}
+        used = {"kernel": longest, "reverse_kernel": longest - 1, "skip": None, "bias": None}
         for name, total in totals.items():
             total[..., : used[name]].add_(shares[name][..., : used[name]])
 

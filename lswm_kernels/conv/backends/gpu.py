@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lswm_kernels._core import dispatch
-from lswm_kernels.conv.backends import cuda, torch_fft
+from lswm_kernels.conv.backends import cuda, torch_fft, unfused
 from lswm_kernels.conv.backends.contract import Call, Gradients
 from lswm_kernels.runtime import devices
 
@@ -19,9 +19,13 @@ class OnGpu(NamedTuple):
     names: tuple[str, ...]
 
     def forward(self, call: Call, y: Tensor) -> None:
+        if unfused.is_needed(call):
+            return unfused.forward(self.forward, call, y)
         dispatch.run_on_gpu(_Task("forward", call, y), self.names)
 
     def backward(self, call: Call, dy: Tensor, gradients: Gradients) -> None:
+        if unfused.is_needed(call):
+            return unfused.backward(self, call, dy, gradients)
         dispatch.run_on_gpu(_Task("backward", call, dy, gradients), self.names)
 
 

@@ -16,9 +16,12 @@ from torch import Tensor
 
 from lswm_kernels.conv.backends import documents
 from lswm_kernels.conv.backends.contract import Call, Gradients
+from lswm_kernels.conv.reference import ACTIVATIONS
 
 GROUP_POINTS = 2**25  # rows go through in groups of this size, which bounds the scratch memory
 SMALLEST_BUCKET = 2  # documents are padded in memory, to the size of their bucket
+
+THROUGH_ACTIVATION = {"silu": torch.ops.aten.silu_backward, "gelu": torch.ops.aten.gelu_backward}
 
 Group = tuple[slice, slice]  # samples, channels
 
@@ -34,25 +37,36 @@ def forward(call: Call, y: Tensor) -> None:
     for filters, channels in transform.filter_groups():
         f = transform.of_taps(filters, channels)
         for group in transform.row_groups(channels):
-            z = transform.of_rows(call.u, call.pre_gate, group)
-            _store(y, transform.to_rows(z.mul_(f)), call.post_gate, group)
+            z = transform.of_rows(transform.gated(call.u, call.pre_gate, group))
+            a = _biased(transform.to_rows(z.mul_(f)), call.bias, channels)
+            _store(y, ACTIVATIONS[call.activation](a), call.post_gate, group)
 
 
 def backward(call: Call, dy: Tensor, gradients: Gradients) -> None:
     if call.resets is not None:
         return _backward_by_document(call, dy, gradients)
-    transform = Transform(call)
+    transform, activated = Transform(call), call.activation is not None
+    if gradients.bias is not None:
+        gradients.bias.zero_()
     for filters, channels in transform.filter_groups():
-        if gradients.needs_f:
+        if gradients.needs_f or activated:
             f = transform.of_taps(filters, channels)
         df = None
         for group in transform.row_groups(channels):
-            if gradients.needs_z:
-                z = transform.of_rows(call.u, call.pre_gate, group)
+            if gradients.needs_z or activated:
+                z = transform.of_rows(transform.gated(call.u, call.pre_gate, group))
+            if gradients.needs_output or activated:
+                a = _biased(transform.to_rows(z * f), call.bias, channels)
             if gradients.needs_output:
-                _store(gradients.post_gate, transform.to_rows(z * f), dy, group)
+                _store(gradients.post_gate, ACTIVATIONS[call.activation](a), dy, group)
             if gradients.needs_g:
-                g = transform.of_rows(dy, call.post_gate, group)
+                g = transform.gated(dy, call.post_gate, group)
+                if call.activation is not None:
+                    g = THROUGH_ACTIVATION[call.activation](g.contiguous(), a)
+            if gradients.bias is not None:
+                gradients.bias[channels] += g.contiguous().sum((0, 2))
+            if gradients.needs_df or gradients.needs_dz:
+                g = transform.of_rows(g)
             if gradients.needs_df:
                 share = z.conj_physical_().mul_(g).sum(0)
                 df = share if df is None else df.add_(share)
@@ -62,6 +76,10 @@ def backward(call: Call, dy: Tensor, gradients: Gradients) -> None:
                 _store(gradients.pre_gate, dz, call.u, group)
         if df is not None:
             transform.store_taps(gradients, df, filters, channels)
+
+
+def _biased(rows: Tensor, bias: Tensor | None, channels: slice) -> Tensor:
+    return rows if bias is None else rows + bias[channels, None]
 
 
 def _store(out: Tensor | None, rows: Tensor, gate: Tensor | None, group: Group) -> None:
@@ -104,9 +122,11 @@ class Transform:
     def row_groups(self, channels: slice) -> Iterator[Group]:
         return ((samples, channels) for samples in _slices(self.batch, self.group_samples))
 
-    def of_rows(self, rows: Tensor, gate: Tensor | None, group: Group) -> Tensor:
+    def gated(self, rows: Tensor, gate: Tensor | None, group: Group) -> Tensor:
         values = rows[group].to(self.call.kernel.dtype)  # a product in 16 bits would be rounded
-        values = values if gate is None else values * gate[group]
+        return values if gate is None else values * gate[group]
+
+    def of_rows(self, values: Tensor) -> Tensor:
         return self._forward(values).unflatten(1, (-1, self.call.sharers))
 
     def of_taps(self, filters: slice, channels: slice) -> Tensor:

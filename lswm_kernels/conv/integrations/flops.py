@@ -1,8 +1,8 @@
 """What `FlopCounterMode` counts for the convolution's ops.
 
 A real FFT of n points counts as 2.5·n·log₂ n, by the usual convention. A kernel so short that a
-direct sum takes less counts as that. Gates and skips are left out, as torch leaves out all
-elementwise work, and packed rows count as unbroken ones.
+direct sum takes less counts as that. Gates, skips, biases and activations are left out, as torch
+leaves out all elementwise work, and packed rows count as unbroken ones.
 """
 
 import math
@@ -43,6 +43,7 @@ def _forward(*shapes: Any, **keywords: Any) -> int:
 )
 def _backward(*shapes: Any, **keywords: Any) -> int:
     u, kernel, _, _, _, reverse_kernel, _, wanted, circular = shapes[:9]
-    du, dkernel, _, dpre_gate, dpost_gate, dreverse_kernel = wanted
-    products = dpost_gate, du or dpre_gate, dkernel or dreverse_kernel
+    du, dkernel, _, dpre_gate, dpost_gate, dreverse_kernel, _ = wanted
+    activated = any(name in ("silu", "gelu") for name in shapes[9:] if isinstance(name, str))
+    products = dpost_gate or activated, du or dpre_gate, dkernel or dreverse_kernel
     return _flops(u, kernel, reverse_kernel, circular, *products)

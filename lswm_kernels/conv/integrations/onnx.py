@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lswm_kernels._core.compat import assume, exporting_to_onnx
-from lswm_kernels.conv.reference import for_each_channel
+from lswm_kernels.conv.reference import finished, for_each_channel
 
 
 def convolution(
@@ -22,6 +22,8 @@ def convolution(
     reverse_kernel: Tensor | None,
     circular: bool,
     resets: Tensor | None,
+    bias: Tensor | None,
+    activation: str | None,
 ) -> Tensor:
     """As `reference.convolution`."""
     if resets is not None:
@@ -55,10 +57,7 @@ def convolution(
     if circular:  # what spilled past either end comes back in at the other
         for start in (length, transform.size - length):
             y = y + linear.index_select(1, positions + start)
-    y = y.unflatten(0, (batch, channels))
-    if skip is not None:
-        y = y + for_each_channel(skip, channels)[:, None] * z
-    return y if post_gate is None else y * post_gate
+    return finished(y.unflatten(0, (batch, channels)), z, skip, bias, activation, post_gate)
 
 
 class _Transform:

@@ -18,16 +18,17 @@ class Split(NamedTuple):
     kernels: Placement
     skip: Placement
     resets: Placement
+    bias: Placement
 
 
-_WHOLE = Split(Replicate(), Replicate(), Replicate(), Replicate())
-_BY_SAMPLES = Split(Shard(0), Replicate(), Replicate(), Shard(0))
-_BY_FILTERS = Split(Shard(1), Shard(0), Shard(0), Replicate())
+_WHOLE = Split(Replicate(), Replicate(), Replicate(), Replicate(), Replicate())
+_BY_SAMPLES = Split(Shard(0), Replicate(), Replicate(), Shard(0), Replicate())
+_BY_FILTERS = Split(Shard(1), Shard(0), Shard(0), Replicate(), Shard(0))
 
 
 def run_locally(run: Callable[[Call], Tensor], call: Call, channel_major: bool) -> Tensor:
-    shares = Shares(*call[:6], call.resets)
-    rows, kernels, skip, resets = zip(*_splits(shares, call), strict=True)
+    shares = Shares(*call[:6], call.resets, call.bias)
+    rows, kernels, skip, resets, bias = zip(*_splits(shares, call), strict=True)
 
     def taps(tensor: Tensor | None, placements: tuple[Placement, ...]) -> Tensor:
         """Taps that are whole beside split rows get only this process's part of their gradient."""
@@ -45,6 +46,8 @@ def run_locally(run: Callable[[Call], Tensor], call: Call, channel_major: bool) 
             taps(call.reverse_kernel, kernels),
             call.circular,
             shares.local(call.resets, resets),
+            taps(call.bias, bias),
+            call.activation,
         )
     )
     return shares.whole(
@@ -64,6 +67,8 @@ def _splits(shares: Shares, call: Call) -> list[Split]:
                 split, ways = _BY_FILTERS, ways * processes
             elif filters == 1:
                 own_skips = call.skip is not None and len(call.skip) > 1
-                split = _WHOLE._replace(rows=Shard(1), skip=Shard(0) if own_skips else Replicate())
+                split = _BY_FILTERS._replace(
+                    kernels=Replicate(), skip=Shard(0) if own_skips else Replicate()
+                )
         splits.append(split)
     return splits

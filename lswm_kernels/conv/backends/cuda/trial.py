@@ -12,6 +12,7 @@ from lswm_kernels.conv.backends.cuda.kernels import Framing, RowFormat, Transfor
 from lswm_kernels.conv.backends.cuda.plan import MAX_LENGTH
 from lswm_kernels.runtime.self_test import Trial
 
+_OPERANDS = [name for name in Gradients._fields if name != "bias"]
 _FP32_LIMIT = 1e-5  # sound kernels stay below 1e-6; in 16 bits the limit is one epsilon
 
 
@@ -39,7 +40,7 @@ def trial(kernels: Kernels, device: torch.device, sweep: Callable[..., None]) ->
     def solve(sweep: Callable[..., None], place: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         results: dict[str, Tensor] = {}
         for call, dy, geometry in cases:
-            operands = {name: place(getattr(call, name)) for name in Gradients._fields}
+            operands = {name: place(getattr(call, name)) for name in _OPERANDS}
             placed: Any = call._replace(**operands)  # type: ignore[arg-type]
             outputs = _solve(sweep, placed, place(dy) if kernels.backward else None, geometry)
             results |= {f"{name} at length {geometry.length}": x for name, x in outputs.items()}
@@ -65,7 +66,7 @@ def _solve(
     if dy is None:
         sweep(call, y := unwritten(call.u))
         return {"y": y}
-    wanted = [name for name in Gradients._fields if name != "post_gate" or not geometry.windowed]
+    wanted = [name for name in _OPERANDS if name != "post_gate" or not geometry.windowed]
     gradients = {name: unwritten(getattr(call, name)) for name in wanted}
     sweep(call, dy, Gradients._make(map(gradients.get, Gradients._fields)))
     return {f"the gradient of {name}": gradient for name, gradient in gradients.items()}
