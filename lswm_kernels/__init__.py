@@ -1,5 +1,7 @@
 """Fused kernels for long sequences: the LSWM recurrence and an FFT long convolution."""
 
+from lswm_kernels._core.decoder import Decoder
+from lswm_kernels.conv.decoder import ConvDecoder
 from lswm_kernels.conv.functional import fft_conv
 from lswm_kernels.conv.layers import ConvCache, H3Conv, LongConv, parameter_groups
 from lswm_kernels.conv.stream import ConvStream
@@ -14,7 +16,9 @@ __version__ = "0.2.0"
 __all__ = [
     "LSWM",
     "ConvCache",
+    "ConvDecoder",
     "ConvStream",
+    "Decoder",
     "H3Conv",
     "LSWMEncoder",
     "LSWMState",

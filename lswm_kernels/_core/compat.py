@@ -95,6 +95,16 @@ def tensors_of(modules: Iterable[torch.nn.Module]) -> list[Tensor]:
     return [tensor for tensor in owned if tensor is not None]
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's own buffers by name. Reading them as attributes takes ten times as long."""
+    return module._buffers
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Pruning, sharding and offloading use hooks, or give the module a `forward` of its own."""
+    return bool(module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module))
+
+
 class Load(NamedTuple):
     """One module's part in `load_state_dict`."""
 

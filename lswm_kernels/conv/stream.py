@@ -55,7 +55,7 @@ class Stream(NamedTuple):
         backend: str | None,
     ) -> "Stream":
         """The stream that follows z [B, H, L], whose rows end at `lengths`."""
-        span, channels = max(CHUNK, 1 << (taps.shape[1] - 2).bit_length()), z.shape[1]
+        span, channels = span_of(taps), z.shape[1]
         history = _last_positions(z, lengths, span)
         share = future_share(history, taps, backend)
         first = for_each_channel(pad(taps[:, :CHUNK], (0, CHUNK)), channels)
@@ -125,6 +125,11 @@ class Stream(NamedTuple):
         # The new tile starts where the one before it ends, so it takes that share's second stretch.
         earlier = (rest[-1] if rest else first).share[..., size : 2 * size]
         return (first, *rest, Tile(inputs, share + earlier))
+
+
+def span_of(taps: Tensor) -> int:
+    """The largest tile: the first power of two that covers every delay of taps [G, K]."""
+    return max(CHUNK, 1 << (taps.shape[1] - 2).bit_length())
 
 
 def future_share(inputs: Tensor, taps: Tensor, backend: str | None) -> Tensor:

@@ -4,11 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lswm_kernels._core.checks import check_choice, check_count, check_layer_input, check_tensor
 from lswm_kernels._core.constants import Entries, WithConstants
+from lswm_kernels._core.decoder import Decoder
+from lswm_kernels._core.decoder_weights import reading
 from lswm_kernels._core.lengths import checked_lengths
+from lswm_kernels._core.tensors import without_autocast
 from lswm_kernels.conv import backends, migrations
 from lswm_kernels.conv.functional import checked_resets
 from lswm_kernels.conv.layers.butterfly import Butterfly
@@ -16,7 +20,7 @@ from lswm_kernels.conv.layers.cache import FOREIGN_CACHE, ConvCache, Origin, che
 from lswm_kernels.conv.layers.convolution import Convolution, Run
 from lswm_kernels.conv.layers.kernels import Kernel
 from lswm_kernels.conv.layers.options import ConvOptions
-from lswm_kernels.conv.stream import without_padding
+from lswm_kernels.conv.stream import Stream, without_padding
 
 Lengths = Tensor | Sequence[int] | None
 
@@ -111,6 +115,21 @@ class ConvLayer(WithConstants):
         y, cache = self._generate(x_t.unsqueeze(1), None, cache, cache.rate)
         return y.squeeze(1), cache
 
+    def decoder(self, slots: int, *, rate: float = 1.0) -> Decoder:
+        """A `Decoder` for this many requests at once, with the weights that the layer has now.
+
+        Args:
+            slots: How many requests it holds.
+            rate: As for `forward`.
+        """
+        with reading(self), without_autocast(like := self._parameter()):
+            # A cache holds each convolution's taps and skip, as hooks and wrappers leave them.
+            x = torch.empty(1, 0, self.d_model, dtype=like.dtype, device=like.device)
+            return self._decoder(slots, self.prefill(x, rate=rate)[1].streams, x)
+
+    def _decoder(self, slots: int, streams: Sequence[Stream], like: Tensor) -> Decoder:
+        raise NotImplementedError
+
     def _generate(
         self, x: Tensor, lengths: Tensor | None, cache: ConvCache | None, rate: float
     ) -> tuple[Tensor, ConvCache]:
@@ -160,10 +179,14 @@ class ConvLayer(WithConstants):
             return None
         return checked_lengths(lengths, x.shape[0], x.shape[1], x.device)
 
-    def _check_input(self, name: str, x: Tensor, shape: tuple[int | str, ...]) -> None:
+    def _parameter(self) -> Tensor:
+        """One that has the layer's dtype and device."""
         # A pruned skip is not a parameter, and is out of date until its module is called.
         skip = self.conv.skip
-        parameter = skip if isinstance(skip, nn.Parameter) else next(self.conv.parameters(), skip)
+        return skip if isinstance(skip, nn.Parameter) else next(self.conv.parameters(), skip)
+
+    def _check_input(self, name: str, x: Tensor, shape: tuple[int | str, ...]) -> None:
+        parameter = self._parameter()
         if hasattr(parameter, "device_mesh"):  # FSDP2 settles its dtype and device at that call
             check_tensor(name, x, shape)
         else:

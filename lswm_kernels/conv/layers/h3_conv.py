@@ -1,6 +1,6 @@
 """H3 (Fu, Dao et al., arXiv 2212.14052) with long convolutions for its two state-space models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,13 +8,15 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from lswm_kernels._core.checks import check_count
+from lswm_kernels._core.decoder import Decoder
 from lswm_kernels.conv.in_place import by_head, split_channels
 from lswm_kernels.conv.integrations.onnx import keeps_sizes_dynamic
 from lswm_kernels.conv.layers import safari
 from lswm_kernels.conv.layers.base import ConvLayer
 from lswm_kernels.conv.layers.convolution import Convolution, Run
+from lswm_kernels.conv.layers.decoders import H3Decoder
 from lswm_kernels.conv.layers.options import ConvOptions, Form, Init, Smooth
-from lswm_kernels.conv.stream import without_padding
+from lswm_kernels.conv.stream import Stream, without_padding
 
 # The skips start as small as a tap. At 1, as in safari, each position's own q·k·v drowns what the
 # kernels fetch from others, and both recall and text are learned more slowly.
@@ -97,6 +99,9 @@ class H3Conv(ConvLayer):
         memory = memory.transpose(0, 1).unflatten(0, outer.shape[:3])
         y = (memory * by_head(q, self.head_dim, 2)).sum(1, dtype=memory.dtype)
         return self.output(y.flatten(0, 1).permute(1, 2, 0))
+
+    def _decoder(self, slots: int, streams: Sequence[Stream], like: Tensor) -> Decoder:
+        return H3Decoder(slots, streams, like, self.backend, self.qkv, self.output, self.head_dim)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, head_dim={self.head_dim}"

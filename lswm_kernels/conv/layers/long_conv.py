@@ -1,6 +1,6 @@
 """The LongConv layer of Fu et al. (arXiv 2302.06646)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, glu
 
 from lswm_kernels._core.checks import check_count
+from lswm_kernels._core.decoder import Decoder
 from lswm_kernels.conv.integrations.onnx import keeps_sizes_dynamic
 from lswm_kernels.conv.layers import safari
 from lswm_kernels.conv.layers.base import ConvLayer
 from lswm_kernels.conv.layers.convolution import Convolution, Run
+from lswm_kernels.conv.layers.decoders import LongConvDecoder
 from lswm_kernels.conv.layers.options import ConvOptions, Form, Init, Smooth, convolution_names
+from lswm_kernels.conv.stream import Stream
 
 
 class LongConv(ConvLayer):
@@ -96,6 +99,9 @@ class LongConv(ConvLayer):
         parts = [conv(u, run=run).transpose(0, 1) for conv in convolutions]
         y = gelu(torch.cat(parts) if len(parts) > 1 else parts[0])
         return glu(self.output(self.dropout(y.permute(1, 2, 0))))
+
+    def _decoder(self, slots: int, streams: Sequence[Stream], like: Tensor) -> Decoder:
+        return LongConvDecoder(slots, streams, like, self.backend, self.output)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, channels={self.channels}"

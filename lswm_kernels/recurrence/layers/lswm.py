@@ -19,9 +19,11 @@ from lswm_kernels._core.checks import (
 )
 from lswm_kernels._core.compat import stack
 from lswm_kernels._core.constants import Entries, WithConstants, constant
+from lswm_kernels._core.decoder import Decoder
 from lswm_kernels._core.lengths import checked_lengths, padding_mask, upload
 from lswm_kernels._core.tensors import widened
 from lswm_kernels.recurrence import migrations
+from lswm_kernels.recurrence.decoder import LSWMDecoder
 from lswm_kernels.recurrence.functional import Options
 from lswm_kernels.recurrence.layers.cell import Cell, Run
 from lswm_kernels.recurrence.layers.directions import BothWays
@@ -126,6 +128,10 @@ class LSWM(WithConstants):
         shape = (len(self.cells), batch_size, self.hidden_size)
         factory: dict[str, Any] = {"dtype": state_dtype(like.dtype), "device": like.device}
         return LSWMState(*[torch.full(shape, value, **factory) for value in DEFAULT_STATE])
+
+    def decoder(self, slots: int) -> Decoder:
+        """A `Decoder` for this many requests at once, with the weights that the layer has now."""
+        return LSWMDecoder(self, slots)
 
     def reset_parameters(self) -> None:
         """Draws every parameter anew, and restores the features that the layer was built with."""
