@@ -167,6 +167,11 @@ LSWM_DEVICE u32 warp_max(u32 value) {
   return value;
 }
 
+// A barrier for warps 2 · couple and 2 · couple + 1 alone.
+LSWM_DEVICE void sync_two_warps(u32 couple) {
+  asm volatile("bar.sync %0, 64;" ::"r"(couple + 1) : "memory");
+}
+
 // Loads four 8 × 8 matrices of 16-bit values from shared memory. Lane l points to the 16 bytes of
 // row l % 8 of matrix l / 8. Of each matrix, a lane gets row g's columns 2c and 2c + 1, or, if
 // kTransposed, column g's rows 2c and 2c + 1.

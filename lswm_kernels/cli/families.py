@@ -116,6 +116,7 @@ FAMILIES = (
     Family("cuda", "cuda", "full-block", Recurrence(125, rows=141), (BF16,)),
     Family("cuda", "cuda", "cluster-of-2", Recurrence(125), (FP32,)),
     Family("cuda", "cuda", "cluster-of-4", Recurrence(250), (FP32, BF16)),
+    Family("cuda", "cuda", "eight-seats", Recurrence(250, rows=80, steps=4), (BF16,)),
     Family("cuda", "cuda", "cluster-of-12", Recurrence(380), (BF16,)),
     Family("cuda", "cuda", "cluster-of-16", Recurrence(500), (BF16, FP16)),
     Family("cuda", "cuda", "grid", Recurrence(515), (BF16, FP16)),

@@ -14,6 +14,7 @@ SIGNS = {
     "lswm-cuda-full-block": "cluster1x3",
     "lswm-cuda-cluster-of-2": "cluster2x",
     "lswm-cuda-cluster-of-4": "cluster4x",
+    "lswm-cuda-eight-seats": "cluster4x6",
     "lswm-cuda-cluster-of-12": "cluster12x",
     "lswm-cuda-cluster-of-16": "cluster16x",
     "lswm-cuda-grid": "('TAKES_TURNS', False)",

@@ -28,6 +28,7 @@ SAMPLE = [
     Variant(RTX_5090, float16, 256, 4),
 ]
 WIDE = [
+    Variant(H100, bfloat16, 256, 8),
     Variant(H100, bfloat16, 512, 4, 18),
     Variant(H100, float16, 768, 16, 24),
     Variant(H100, bfloat16, 1024, 32, 32),
@@ -86,7 +87,7 @@ def test_every_specialisation_fits_the_device(variant):
     assert compile_for(kernels.pack(variant.layout, float32), variant.target).stack == 0
     for options in PLAIN + WITH_OPTIONS:
         assert_fits(variant, options)
-        if variant.layout.cooperative or variant.layout.blocks > 4:
+        if variant.layout.cooperative or variant.layout.blocks > 4 or variant.layout.seats == 8:
             # In a few of a grid's backwards, ptxas reloads an address or two.
             most_spills = 2 if variant.layout.cooperative and options[0] else 0
             assert_weights_stay_on_chip(variant, options, most_spills)

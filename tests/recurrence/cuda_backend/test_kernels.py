@@ -26,6 +26,7 @@ FULL = Variant(H100, bfloat16, 128, 4)
 NARROW_FP32 = Variant(H100, float32, 32, 4)
 CLUSTERED_FP32 = Variant(H100, float32, 128, 4)
 CLUSTERED = Variant(H100, bfloat16, 256, 4)
+EIGHT_SEATS = Variant(H100, bfloat16, 256, 8)
 STREAMED_FP32 = Variant(RTX_4090, float32, 128, 4)
 GRID = Variant(A100, bfloat16, 256, 8, 8)
 GRID_FP32 = Variant(A100, float32, 256, 8, 8)
@@ -46,6 +47,7 @@ DISTINCT = [
     NARROW_FP32,
     CLUSTERED_FP32,
     CLUSTERED,
+    EIGHT_SEATS,
     STREAMED_FP32,
     Variant(A100, float32, 128, 2),
     Variant(RTX_4090, float16, 128, 4),
@@ -71,11 +73,13 @@ def test_full_width(running, variant):
 
 
 @pytest.mark.parametrize("variant", DISTINCT + OTHERS, ids=str)
-def test_odd_width_with_heads_and_every_option(running, variant):
+def test_odd_width_with_heads_and_every_option(running, monkeypatch, variant):
     """The least width of the layout. Four seats get five rows, which leaves a job nearly empty."""
     rows, heads = variant.rows + variant.rows // 4, 2
     if variant.layout.blocks > 8 and not variant.layout.cooperative:  # it takes just one job
         rows, heads = variant.rows, 1
+    if variant.layout.blocks == variant.layout.seats == 4:  # rather than eight seats
+        monkeypatch.setenv("LSWM_KERNELS_PLAN", "lswm:cuda:cluster4x4")
     width = max(variant.width // 2, variant.width - 128) + 1
     problem = random_problem(rows, 3, width, heads, variant.dtype).but(
         lengths=torch.tensor([3, 2, 0, 3, 3] * 8)[:rows],
@@ -255,7 +259,9 @@ def test_weight_gradients_over_many_stages_and_pieces(running, width):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(
-    "variant", [HEADLINE, FULL, CLUSTERED, CLUSTERED_FP32, GRID, GRID_FP32], ids="cuda-{}".format
+    "variant",
+    [HEADLINE, FULL, CLUSTERED, EIGHT_SEATS, CLUSTERED_FP32, GRID, GRID_FP32],
+    ids="cuda-{}".format,
 )
 def test_one_sweep_each_way_with_no_bank_conflicts(variant):
     with emulate(variant.limits, count_bank_conflicts=True) as gpu:

@@ -77,6 +77,15 @@ def test_wide_heads_on_an_h100(rows, width, clusters, padded, blocks, cooperativ
 
 
 @pytest.mark.parametrize(
+    ("rows", "heads", "rows_per_job", "waves"),
+    [(120, 1, 4, 1), (121, 1, 5, 1), (64, 2, 5, 1), (240, 1, 8, 1), (241, 1, 4, 3), (400, 1, 7, 2)],
+)
+def test_eight_seats_spare_clusters_a_wave(rows, heads, rows_per_job, waves):
+    chosen = plan.plan(H100, bfloat16, rows, heads, 256, clusters=30)
+    assert (chosen.rows_per_job, -(-chosen.jobs // 30)) == (rows_per_job, waves)
+
+
+@pytest.mark.parametrize(
     ("rows", "teams", "turns", "rows_per_turn"),
     [(32, 4, 1, 8), (33, 4, 2, 5), (128, 4, 4, 8), (256, 4, 8, 8), (257, 4, 5, 7)],
 )

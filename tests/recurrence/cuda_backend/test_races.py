@@ -19,7 +19,7 @@ WAIT = re.compile(r"(?:bar\.sync|cp\.async\.wait_group\s+[1-9]|fence\.acquire)[^
 def solve(variant, kernel, edit, steps):
     with emulate(variant.limits, edit=lambda ptx: edit(ptx) if f"lswm_{kernel}(" in ptx else ptx):
         problem = random_problem(
-            variant.rows if variant.layout.takes_turns else 2,
+            variant.rows if variant.rows > 4 else 2,
             steps,
             variant.width,
             dtype=variant.dtype,
@@ -35,6 +35,7 @@ def solve(variant, kernel, edit, steps):
         (BLOCK, "gradients", 40),
         (Variant(H100, float32, 32, 4), "forward", 6),
         (Variant(H100, float32, 128, 4), "forward", 6),
+        (Variant(H100, bfloat16, 256, 8), "forward", 6),
         (GRID, "forward", 2),
         (Variant(A100, bfloat16, 256, 19, 8), "forward", 2),
     ],

@@ -10,7 +10,8 @@ from tests.recurrence.cuda_backend import traces
 from tests.recurrence.cuda_backend.cycle_model import Multiprocessor, l2_bytes
 
 CYCLES_PER_MICROSECOND = 1755
-CASES = [(bfloat16, 128, 32), (float32, 128, 32), (bfloat16, 256, 16), (bfloat16, 512, 16)]
+CASES = [(bfloat16, 128, 32), (float32, 128, 32), (bfloat16, 256, 16), (bfloat16, 256, 128)]
+CASES += [(bfloat16, 512, 16)]
 CASES += [(bfloat16, 768, 16), (bfloat16, 1024, 16), (bfloat16, 1024, 128), (bfloat16, 2048, 16)]
 
 

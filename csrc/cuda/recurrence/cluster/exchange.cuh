@@ -7,10 +7,10 @@
 
 namespace lswm {
 
-// A team has four seats. With two octets a warp and at most two rows, each row takes two seats'
-// columns instead, so that two lanes share the work of one.
-constexpr int kCopies = kOctets / kFeatures;
-static_assert(kSeats * kCopies == 4);
+// Uncoupled warps have four seats. With two octets a warp and at most two rows, each row takes two
+// seats' columns instead, so that two lanes share the work of one.
+constexpr int kCopies = kCoupled ? 1 : kOctets / kFeatures;
+static_assert(kSeats * kCopies == (kCoupled ? 8 : 4));
 
 // Delivers words to every block of the team, which waits for kWords from each thread. In a cluster
 // the words count themselves in, so the wait costs one trip between SMs and no cluster barrier.
@@ -57,11 +57,12 @@ class PairExchange {
   static constexpr int kLoads = kPairs;  // bands with columns of their own
   Mailbox<kPairs * kFeatures> mailbox;
 
-  LSWM_DEVICE void send(const Place& place, int j, const float (&operands)[kOperands]) {
+  LSWM_DEVICE void send(const Place& place, const float (&operands)[kFeatures][kOperands]) {
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
+    for (int i = 0; i < kFeatures * kPairs; ++i) {
+      const int j = i / kPairs, pair = i % kPairs;
       const u32 word =
-          round_pair<Half>(operands[2 * pair], operands[min(2 * pair + 1, kOperands - 1)]);
+          round_pair<Half>(operands[j][2 * pair], operands[j][min(2 * pair + 1, kOperands - 1)]);
       Words copies;
 #pragma unroll
       for (u32& copy : copies.at) copy = word;
@@ -83,6 +84,33 @@ class PairExchange {
   Words pairs_[kPairs][kWidth][kSeats];
 };
 
+// 16-bit operands for coupled warps. A thread's two features of one operand are a word.
+template <int kOperands>
+class CoupledExchange {
+ public:
+  static constexpr int kLoads = 2;
+  Mailbox<kOperands> mailbox;
+
+  LSWM_DEVICE void send(const Place& place, const float (&operands)[kFeatures][kOperands]) {
+#pragma unroll
+    for (int i = 0; i < kOperands; ++i) {
+      const u32 word = round_pair<Half>(operands[0][i], operands[kFeatures - 1][i]);
+      mailbox.deliver(&rows_[i][place.seat][place.feature / 2], {{word}});
+    }
+  }
+
+  LSWM_DEVICE void receive(u32 round) { mailbox.await(round); }
+
+  LSWM_DEVICE Vector<u32, 4> columns(int band, int n) const {
+    const u32 operand = min(2 * band + threadIdx.x / 32 % 2, kOperands - 1u);
+    return load_matrices<false>(rows_[operand][threadIdx.x % 8] + 16 * n +
+                                threadIdx.x % 32 / 8 * 4);
+  }
+
+ private:
+  Vector<u32, 1> rows_[kOperands][kSeats][kWidth / 2 + 4];  // padded onto banks of their own
+};
+
 // fp32 operands. They arrive whole, because a vector's scale depends on all of its features. Each
 // block then splits them, a warp to a vector, behind a barrier of its own.
 template <int kOperands>
@@ -94,10 +122,12 @@ class SplitExchange {
   static constexpr int kLoads = kOperands;
   Mailbox<kOperands * kFeatures> mailbox;
 
-  LSWM_DEVICE void send(const Place& place, int j, const float (&operands)[kOperands]) {
+  LSWM_DEVICE void send(const Place& place, const float (&operands)[kFeatures][kOperands]) {
 #pragma unroll
-    for (int i = 0; i < kOperands; ++i) {
-      mailbox.deliver(&whole_[i][place.seat][place.feature + j], {{__float_as_uint(operands[i])}});
+    for (int n = 0; n < kFeatures * kOperands; ++n) {
+      const int j = n / kOperands, i = n % kOperands;
+      const u32 word = __float_as_uint(operands[j][i]);
+      mailbox.deliver(&whole_[i][place.seat][place.feature + j], {{word}});
     }
   }
 
@@ -153,6 +183,7 @@ class SplitExchange {
 };
 
 template <int kOperands>
-using Exchange = Select<kFp32, SplitExchange<kOperands>, PairExchange<kOperands>>;
+using Exchange = Select<kFp32, SplitExchange<kOperands>,
+                        Select<kCoupled, CoupledExchange<kOperands>, PairExchange<kOperands>>>;
 
 }  // namespace lswm

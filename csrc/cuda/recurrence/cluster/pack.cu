@@ -11,12 +11,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int lane = threadIdx.x % 32, band = threadIdx.x / 32;
   const int octet = blockIdx.x % kOctets, warp = blockIdx.x % (kWidth / 8) / kOctets;
   const i64 head = blockIdx.x / (kWidth / 8);
-  const int output = feature_of(warp, octet, lane / 4);
+  const int output =
+      kCoupled ? coupled_feature_of(warp, lane / 4) : feature_of(warp, octet, lane / 4);
 
   // The four lanes of an output feature take turns, two inputs at a time. This is a lane's i-th.
-  const auto weight = [&](int within_band, int i) {
-    const Matrix matrix = matrix_at(band * kMatricesPerBand + within_band);
-    return matrices.at(head, matrix, output, i / 2 * 8 + lane % 4 * 2 + i % 2);
+  const auto weight = [&](int source, int i) {
+    const Matrix matrix = matrix_at(band * kMatricesPerBand + (kCoupled ? warp % 2 : source));
+    return matrices.at(head, matrix, output + kCoupled * source, i / 2 * 8 + lane % 4 * 2 + i % 2);
   };
 
   float largest = 0.0f;

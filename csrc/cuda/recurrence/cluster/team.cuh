@@ -1,7 +1,8 @@
-// A team of one block, or of one cluster. It runs one job, of up to four rows.
+// A team of one block, or of one cluster. It runs one job, of up to eight rows.
 //
 // Each warp multiplies its own output features by the whole width, so its sums need no further
-// exchange: lane (g, c) receives all six products for feature g of each octet, in seat c.
+// exchange: lane (g, c) receives all six products for feature g of each octet, in seat c. Coupled
+// warps each find half of the products for seats 2c and 2c + 1, and swap to keep one seat each.
 #pragma once
 
 #include "cuda/recurrence/cluster/exchange.cuh"
@@ -16,6 +17,7 @@ class Team {
   struct Shared {
     Exchange<kOperandsIn<kCellPhase>> cell;
     Exchange<kOperandsIn<kOutputPhase>> output;
+    Vector<float, 4> swapped[kCoupled ? THREADS : 1];
   };
 
   const Place place;
@@ -26,8 +28,9 @@ class Team {
   }
 
   LSWM_DEVICE Team(Shared& shared, const Workspace& workspace, const Sizes& sizes, u32 job)
-      : place(sizes, job, threadIdx.x % 4 / kCopies,
-              feature_of(thread() / 32, own_octet(), threadIdx.x % 32 / 4)),
+      : place(sizes, job, kCoupled ? threadIdx.x % 4 * 2 + is_second() : threadIdx.x % 4 / kCopies,
+              kCoupled ? coupled_feature_of(thread() / 32, threadIdx.x % 32 / 4)
+                       : feature_of(thread() / 32, own_octet(), threadIdx.x % 32 / 4)),
         shared_(shared),
         weights_(workspace, place.head, thread()) {
     if constexpr (kFp32) {
@@ -47,7 +50,7 @@ class Team {
 
   template <Phase kPhase>
   LSWM_DEVICE void send(int, const Sent<kPhase>& operands) {
-    LSWM_EACH_FEATURE(j) exchange<kPhase>().send(place, j, operands[j]);
+    exchange<kPhase>().send(place, operands);
   }
 
   // With one turn, the wait can be left to `multiply`.
@@ -86,6 +89,7 @@ class Team {
       }
     }
     if (CLUSTER == 1) meanwhile();  // while the last mma ends
+    if constexpr (kCoupled) return swap_with_partner<kPhase>(sums, products);
 
     LSWM_EACH_FEATURE(j) {
 #pragma unroll
@@ -121,6 +125,34 @@ class Team {
  private:
   LSWM_DEVICE static u32 thread() { return blockIdx.x % CLUSTER * THREADS + threadIdx.x; }
   LSWM_DEVICE static int own_octet() { return threadIdx.x % kCopies; }  // of its first feature
+  LSWM_DEVICE static bool is_second() { return threadIdx.x / 32 % 2; }  // of two coupled warps
+
+  // The next phase's wait comes between this reading of `swapped` and the next writing.
+  template <Phase kPhase, int kOwnBands, int kChains>
+  LSWM_DEVICE void swap_with_partner(const float (&sums)[kOwnBands][kOctets][kChains][4],
+                                     Products& products) {
+    static_assert(kChains == 2);
+    using Values = Vector<float, 2 * kOwnBands>;
+    Values kept, given;
+#pragma unroll
+    for (int i = 0; i < 2 * kOwnBands; ++i) {
+      const auto& chains = sums[i / 2][0];
+      const float even = chains[0][i % 2 * 2] + chains[kChains - 1][i % 2 * 2];
+      const float odd = chains[0][i % 2 * 2 + 1] + chains[kChains - 1][i % 2 * 2 + 1];
+      kept.at[i] = is_second() ? odd : even, given.at[i] = is_second() ? even : odd;
+    }
+    Values* swapped = reinterpret_cast<Values*>(shared_.swapped);
+    store_shared(swapped + threadIdx.x, given);
+    sync_two_warps(threadIdx.x / 64);  // the partner's sums are in place
+    const Values taken = load_shared(swapped + (threadIdx.x ^ 32));
+#pragma unroll
+    for (int i = 0; i < 2 * kOwnBands; ++i) {
+      const int position = kFirstPosition<kPhase> + i / 2 * 2;
+      float* own = products[i % kFeatures];
+      own[matrix_at(position)] = is_second() ? taken.at[i] : kept.at[i];
+      own[matrix_at(position + 1)] = is_second() ? kept.at[i] : taken.at[i];
+    }
+  }
 
   template <Phase kPhase>
   LSWM_DEVICE auto& exchange() {

@@ -7,6 +7,10 @@
 //   16-bit   two matrices by their two operands; the diagonal holds both products
 //   fp32     a matrix's high and low f16 part by its operand's; the four add up to the product
 //
+// That wastes half of each product, but leaves all of a feature's sums in one lane. A team of eight
+// rows has no columns to waste. Its warps work in couples, which share 16 features: each takes one
+// of every two matrices, and a tile stacks that matrix's even and odd features.
+//
 // A band is the row of such tiles across the whole width.
 #pragma once
 
@@ -15,6 +19,7 @@
 namespace lswm {
 
 constexpr int kOctets = OCTETS;  // per warp; two take its even and its odd features
+constexpr bool kCoupled = COUPLED;
 using Half = Select<kFp32, f16, Element>;
 
 constexpr int kMatricesPerBand = kFp32 ? 1 : 2;
@@ -28,6 +33,7 @@ LSWM_DEVICE constexpr int tile_index(int k, int band, int octet) {
 }
 
 LSWM_DEVICE int feature_of(int warp, int octet, int g) { return (warp * 8 + g) * kOctets + octet; }
+LSWM_DEVICE int coupled_feature_of(int warp, int g) { return warp / 2 * 16 + 2 * g; }
 
 // In fp32, what to multiply the f16 parts of one row of a matrix by.
 LSWM_DEVICE float* row_scale(const Workspace& workspace, i64 head, int matrix, int feature) {

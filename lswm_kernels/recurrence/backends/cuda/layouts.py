@@ -17,6 +17,7 @@ Defines = tuple[tuple[str, int | str], ...]
 _CLUSTER_REGISTERS = {
     # fp32, octets, features
     (False, 1, 1): ((71, 71), (79, 95)),
+    (False, 1, 2): ((91, 103), (103, 119)),
     (False, 2, 1): ((63, 67), (71, 91)),
     (False, 2, 2): ((83, 99), (83, 99)),
     (True, 1, 1): ((71, 79), (95, 111)),
@@ -71,7 +72,7 @@ class ClusterLayout:
 
     @property
     def tile_defines(self) -> Defines:
-        return (("OCTETS", self.octets),)
+        return ("OCTETS", self.octets), ("COUPLED", self.seats == 8)
 
     @property
     def pack_shape(self) -> tuple[int, int]:
@@ -83,7 +84,9 @@ class ClusterLayout:
 
     def team_bytes(self, backward: bool) -> int:
         """The size of `Team::Shared`."""
-        mailboxes = 2 * 16
+        if self.seats == 8:
+            return 2 * 16 + (5 + backward) * 8 * (2 * self.width + 16) + 16 * self.threads
+        mailboxes = 3 * 16  # with an unused `swapped`
         if self.dtype != torch.float32:
             return mailboxes + 3 * 16 * self.width
         whole, parts = self.width + 8 * self.octets, self.width + 8

@@ -12,6 +12,7 @@ from lswm_kernels.runtime.devices import GpuLimits
 
 MOST_STEPS = 2 * 10**9  # the time loops count in 32 bits
 _CLUSTER_SEATS = 4
+_EIGHT_SEATS_COST = 1.55  # the time of a cluster with eight seats, over that of one with four
 _MOST_TURNS = 8  # what more turns park would crowd L2
 _WIDTH_UNIT = 128  # of a large cluster or a grid
 
@@ -66,12 +67,15 @@ def ranked_plans(
     grids.sort(key=functools.partial(cycles, limits))
     if (small := _small_team(limits, dtype, width, _CLUSTER_SEATS)) is not None:
         # As few rows as lets all teams run at once, each on SMs of its own.
-        fewest = min(_CLUSTER_SEATS, _spread(rows, heads, _small_teams(limits, small, clusters)))
+        teams = _small_teams(limits, small, clusters)
+        fewest = min(_CLUSTER_SEATS, _spread(rows, heads, teams))
         first, *fuller = (
             _on_cluster(_small_team(limits, dtype, width, each) or small, each, rows, heads)
             for each in (fewest, *(more for more in (2, 4) if fewest < more <= rows))
         )
         ranked = [first, *_spread_further(limits, first, rows, heads), *fuller[:1]]
+        if small.blocks > 1 and dtype != torch.float32 and first.jobs > teams:
+            ranked = _with_eight_seats(limits, first, rows, heads, teams)
         ranked += [*grids[:1], *fuller[1:], *grids[1:]] if width > 128 else fuller[1:]
     elif clusters and (large := large_cluster(limits, dtype, width)):
         rows_per_job = min(_CLUSTER_SEATS, _spread(rows, heads, clusters))
@@ -153,7 +157,7 @@ def _small_team(
 
 def _small_teams(limits: GpuLimits, layout: ClusterLayout, clusters: int) -> int:
     """How many find SMs of their own. A cluster lies within one group of SMs, so some go spare."""
-    return clusters or limits.multiprocessors // layout.blocks
+    return clusters or max(1, limits.multiprocessors // layout.blocks)
 
 
 def _spread_further(limits: GpuLimits, first: Plan, rows: int, heads: int) -> list[Plan]:
@@ -163,6 +167,20 @@ def _spread_further(limits: GpuLimits, first: Plan, rows: int, heads: int) -> li
     if first.layout.width != 128 or first.layout.blocks > 1 or not _has_clusters(limits):
         return []
     return [_on_cluster(layout, rows_per_job, rows, heads)] * (rows_per_job <= _CLUSTER_SEATS)
+
+
+def _with_eight_seats(
+    limits: GpuLimits, four: Plan, rows: int, heads: int, teams: int
+) -> list[Plan]:
+    """`four`, whose clusters need several waves, and a plan with fewer; the faster comes first."""
+    waves = ceil_div(heads * ceil_div(rows, 8), teams)
+    rows_per_job = min(8, _spread(rows, heads, waves * teams))
+    layout = ClusterLayout(four.layout.dtype, four.layout.width, 1, 2, four.layout.blocks)
+    if rows_per_job <= _CLUSTER_SEATS or not kernels.holds_all_weights(layout, limits):
+        return [four]
+    eight = _on_cluster(layout, rows_per_job, rows, heads)
+    wins = waves * _EIGHT_SEATS_COST < ceil_div(four.jobs, teams)
+    return [eight, four] if wins else [four, eight]
 
 
 def _on_cluster(layout: ClusterLayout, rows_per_job: int, rows: int, heads: int) -> Plan:
