@@ -107,6 +107,22 @@ LSWM_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Counters between the blocks of any grid.
+
+LSWM_DEVICE void count_up_and_release(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(__cvta_generic_to_global(counter))
+               : "memory");
+}
+
+LSWM_DEVICE u32 load_and_acquire(const u32* counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+               : "=r"(count)
+               : "l"(__cvta_generic_to_global(counter))
+               : "memory");
+  return count;
+}
+
 // Numbers.
 
 LSWM_DEVICE float to_float(f16 value) {

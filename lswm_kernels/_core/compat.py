@@ -100,6 +100,11 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def children_of(module: torch.nn.Module) -> Iterable[Any]:
+    """What `module.children()` gives, several times quicker."""
+    return module._modules.values()
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Pruning, sharding and offloading use hooks, or give the module a `forward` of its own."""
     return bool(module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module))

@@ -50,13 +50,16 @@ def _verdict(
     finally:
         sys.stderr.write(_PRINTED_PLAN.sub("", printed.getvalue()))
     plans = " ".join(dict.fromkeys(_PRINTED_PLAN.findall(printed.getvalue())))
-    passed = output <= limits[0] and max(gradients) <= limits[1]
-    return f"{output:.1e} / {max(gradients):.1e}  {plans:<14} {'ok' if passed else 'WRONG'}"
+    passed = output <= limits[0] and max(gradients, default=0) <= limits[1]
+    worst = f"{max(gradients):.1e}" if gradients else "none"
+    return f"{output:.1e} / {worst:<7}  {plans:<14} {'ok' if passed else 'WRONG'}"
 
 
 def _results(family: Family, backend: str, inputs: list[Tensor]) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     output = family.case.run(backend, *leaves)
+    if not output.requires_grad:  # a decoder's
+        return [output]
     return [output, *torch.autograd.grad(output, leaves, inputs[0].flip(0))]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lswm_kernels import fft_conv, lswm
+from lswm_kernels import LSWM, ConvDecoder, fft_conv, lswm
 from lswm_kernels.conv import backends as conv_backends
 from lswm_kernels.recurrence import backends as recurrence_backends
 
@@ -74,6 +74,34 @@ class Convolution(NamedTuple):
         return conv_backends.BACKENDS[backend].unsupported(device, dtype, self.length)
 
 
+class RecurrenceSteps(Recurrence):
+    """A decoder's steps, in which the rows take turns to stand still. They have no gradients."""
+
+    def __str__(self) -> str:
+        return f"decoder, width {self.width}, B = {self.rows}"
+
+    def run(self, backend: str, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        layer = LSWM(x.shape[2], heads=len(weight), backend=backend).to(x)
+        layer.cells[0].weight, layer.cells[0].bias = map(torch.nn.Parameter, (weight, bias))
+        decoder = layer.decoder(self.rows)
+        active = ~torch.eye(self.steps, self.rows, dtype=torch.bool, device=x.device)
+        return torch.stack(list(map(decoder, x.unbind(1), active)))
+
+
+class ConvolutionSteps(Convolution):
+    """A decoder's steps across a whole, a half and three quarters of `length`, where tiles run."""
+
+    def __str__(self) -> str:
+        return f"decoder, K = {self.taps}"
+
+    def run(self, backend: str, *inputs: Tensor) -> Tensor:
+        u, _, _, skip, kernel = inputs
+        decoder = ConvDecoder(kernel, skip, slots=len(u), backend="torch")
+        decoder.prefill(u.mT, [self.length * quarters // 4 - 2 for quarters in (4, 2, 3)])
+        decoder.backend = backend
+        return torch.stack([decoder(u[..., t]) for t in range(40)])
+
+
 class Family(NamedTuple):
     backend: str
     kind: str  # of device
@@ -122,6 +150,8 @@ FAMILIES = (
     Family("cuda", "cuda", "grid", Recurrence(515), (BF16, FP16)),
     Family("cuda", "cuda", "grid-in-fp32", Recurrence(300), (FP32,)),
     Family("cuda", "cuda", "turns", Recurrence(515, rows=75, steps=4), (BF16,)),
+    Family("cuda", "cuda", "decoder", RecurrenceSteps(23), (FP32, BF16)),
+    Family("cuda", "cuda", "decoder-of-many", RecurrenceSteps(140, rows=19), (FP32, BF16)),
     Family("triton", "cuda", "plain", _PLAIN_RECURRENCE),
     Family("triton", "cuda", "alone", Recurrence(23), (FP32, BF16)),
     Family("triton", "cuda", "split", Recurrence(250), (BF16, FP16)),
@@ -135,5 +165,6 @@ FAMILIES = (
     Family("cuda", "cuda", "three-pass", Convolution(40_001, 40_001), (FP32, BF16)),
     Family("cuda", "cuda", "circular", Convolution(300, 140, "circular"), (BF16,)),
     Family("cuda", "cuda", "documents", Convolution(300, 300, "documents"), (BF16,)),
+    Family("cuda", "cuda", "decoder", ConvolutionSteps(16_384, 16_384), (FP32, BF16)),
     Family("torch", "cuda", "plain", _PLAIN_CONVOLUTION),
 )

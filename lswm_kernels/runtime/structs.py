@@ -20,6 +20,8 @@ def _words(structure: tuple[Any, ...], words: list[int]) -> list[int]:
     for field in structure:
         if (kind := type(field)) is int or kind is bool:
             words.append(field)
+        elif kind is Tensor:
+            words.append(field.data_ptr())
         elif field is None:
             words.append(0)
         elif issubclass(kind, tuple):

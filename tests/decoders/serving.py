@@ -52,7 +52,7 @@ def width_of(layer):
 
 def exact_copy(layer):
     exact = copy.deepcopy(layer).to("cpu", torch.float64).eval()
-    exact.backend = "reference" if not isinstance(layer, LSWM) else "torch"
+    exact.backend = None if isinstance(layer, LSWM) else "reference"  # whose loop is slow
     return exact
 
 
@@ -126,3 +126,14 @@ class Server:
             self.step([rng.random() < 0.7 for _ in slots], count=rng.randint(1, 40))
             self.reset(rng.sample(slots, rng.randint(0, 1)))
         self.check()
+
+
+def cross_every_tile(server, span):
+    """Each size of tile, once to overwrite and once to add; then the outputs that it reaches."""
+    sizes = [32 << level for level in range((span // 32).bit_length())]
+    ends = [*sizes, *(3 * size for size in sizes)]
+    server.prefill({slot: end - 2 for slot, end in enumerate(ends, server.slots - len(ends))})
+    server.step([slot != server.slots - 1 for slot in range(server.slots)])
+    server.step(count=3)
+    server.prefill(dict.fromkeys(range(server.slots), span))
+    server.check()

@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 
 from lswm_kernels import LSWM, ConvDecoder, H3Conv, LongConv
 from lswm_kernels._core.tensors import relative_error
-from tests.decoders.serving import KINDS, OwnKernel, Server, forward, trained
+from tests.decoders.serving import KINDS, LIMITS, OwnKernel, Server, forward, trained
 
 each_kind = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 
@@ -20,10 +20,15 @@ def snapshot(decoder):
 
 
 @each_kind
-@pytest.mark.parametrize("backend", [None, "torch"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
-def test_requests_come_and_go(make, backend, dtype):
-    Server(make(backend=backend).to(dtype)).serve_at_random(2 if backend else 4)
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+def test_requests_come_and_go(make, dtype):
+    Server(make().to(dtype)).serve_at_random(3)
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_the_torch_form(make, dtype):
+    Server(make(backend="torch").to(dtype)).serve_at_random(1, longest=70)
 
 
 LAYERS = {

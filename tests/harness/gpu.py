@@ -25,6 +25,9 @@ pytest.importorskip("cuda.bindings.nvrtc")
 
 from tests.harness import triton_compiler  # noqa: E402
 
+# Their blocks wait for one another, and the executor orders only blocks that run together.
+_ORDERED_BY_TICKETS = {"lswm_step"}
+
 _program = functools.cache(Program)
 _identity = functools.cache(lambda edit: str(uuid.uuid4()))
 _cuda_ptx = functools.cache(lambda kernel, arch: compiler.ptx(kernel, arch).decode().rstrip("\0"))
@@ -88,7 +91,7 @@ class Gpu:
         launches.append((kernel, blocks))
         program.run(
             *(parameters, _tensors(arguments), blocks, threads, shared, cluster),
-            cooperative=cooperative,
+            cooperative=cooperative or kernel.name in _ORDERED_BY_TICKETS,
             seed=1000 * self.seed + len(launches),
             report_conflicts=self._note_conflicts if self.count_bank_conflicts else None,
         )

@@ -57,6 +57,8 @@ class ConvDecoder(Decoder):
         with reading():
             super().__init__(slots, channels, kernel)
             self.backend = backend
+            if backend is not None:  # one that cannot run would otherwise fail only at a tile
+                backends.choose(backend, kernel.device, kernel.dtype, CHUNK)
             taps, skip = widened(copied(kernel)), None if skip is None else widened(copied(skip))
             check_taps(taps.new_empty(0, channels, 0), taps, skip, None, mixed=False)
             self._register_weights(
@@ -76,7 +78,8 @@ class ConvDecoder(Decoder):
     def _operands(self) -> tuple[Tensor, ...]:
         """The fields of `Rings`, and then those of `Filters`."""
         own = buffers_of(self)
-        return own["positions"], own["chunk"], own["ring"], own["near"], own["taps"], own["spectra"]
+        filters = own["first_taps"], own["taps"], own["spectra"]
+        return own["positions"], own["chunk"], own["ring"], *filters
 
     def _step(
         self,

@@ -17,21 +17,21 @@ _DIRECT_TAPS = 128  # the CPU reads this many for the tiles that are too small f
 class Filters(NamedTuple):
     """All contiguous, in fp32 or fp64."""
 
-    near: Tensor  # [CHUNK, H]: the first taps, with the skip added to tap 0
+    first_taps: Tensor  # [CHUNK, H], with the skip added to tap 0
     taps: Tensor  # [G, K], and then zeros if K is small
     spectra: Tensor  # [G, 2 · span, 2]: points U to 2U − 1 are the spectrum for a tile of size U
 
     @classmethod
     def of(cls, taps: Tensor, skip: Tensor | None, channels: int) -> "Filters":
-        near = for_each_channel(_first(taps, CHUNK), channels).T.contiguous()
+        first_taps = for_each_channel(_first(taps, CHUNK), channels).T.contiguous()
         if skip is not None:
-            near[0] += for_each_channel(skip, channels)
+            first_taps[0] += for_each_channel(skip, channels)
         spectra = taps.new_zeros(len(taps), 2 * span_of(taps), 2)
         size = CHUNK
         while size < spectra.shape[1]:
             spectra[:, size : 2 * size] = _spectrum(_first(taps, 2 * size))
             size *= 2
-        return cls(near, _first(taps, max(taps.shape[1], _DIRECT_TAPS)), spectra)
+        return cls(first_taps, _first(taps, max(taps.shape[1], _DIRECT_TAPS)), spectra)
 
 
 def _first(taps: Tensor, count: int) -> Tensor:

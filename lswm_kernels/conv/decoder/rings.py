@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lswm_kernels.conv.decoder.filters import Filters
 from lswm_kernels.conv.functional import fft_conv
 from lswm_kernels.conv.stream import CHUNK, future_share
+from lswm_kernels.runtime import devices
 
 
 class Rings(NamedTuple):
@@ -43,19 +45,22 @@ class Rings(NamedTuple):
 
 
 def step(
-    z: Tensor, active: Tensor | None, rings: Rings, near: Tensor, taps: Tensor, backend: str | None
+    z: Tensor, active: Tensor | None, rings: Rings, filters: Filters, backend: str | None
 ) -> Tensor:
-    """The outputs for z [slots, H]. `near` is `Filters.near`."""
-    positions, chunk, _ = rings
+    """The outputs for z [slots, H]. Those of slots that stand still may be anything."""
+    (positions, chunk, _), (first_taps, taps, _) = rings, filters
     if active is None:
         active = torch.ones_like(positions, dtype=torch.bool)
     delays = (positions % CHUNK)[:, None] - torch.arange(CHUNK, device=z.device)
     now = (delays == 0)[..., None]
     due = chunk.where(now, 0).sum(1)
     chunk.copy_(z[:, None].where(now & active[:, None, None], chunk))
-    y = due + (chunk * near[delays.clamp(min=0)]).where(delays[..., None] >= 0, 0).sum(1)
+    y = due + (chunk * first_taps[delays.clamp(min=0)]).where(delays[..., None] >= 0, 0).sum(1)
     positions += active
     reached = positions.where(active, 0)
+    if devices.is_capturing(z.device):
+        _add_tiles_blindly(rings, reached, taps, backend)
+        return y
     ends = {slot: t for slot, t in enumerate(reached.tolist()) if t and t % CHUNK == 0}
     for slot, t in ends.items():
         rings.store_chunk(slot, t - 1)
@@ -76,6 +81,24 @@ def _add_tiles(rings: Rings, ends: dict[int, int], taps: Tensor, backend: str | 
         for (slot, t), share in zip(group, future_share(inputs, taps, backend), strict=True):
             due = rings.places(slot, t, size)
             due.copy_(share) if size in (t, span) else due.add_(share)
+
+
+def _add_tiles_blindly(rings: Rings, reached: Tensor, taps: Tensor, backend: str | None) -> None:
+    """For a CUDA graph, whose host cannot read the positions: a whole ring's transform, masked."""
+    _, chunk, ring = rings
+    span, t = ring.shape[2], reached[:, None, None]
+    place, end = torch.arange(span, device=t.device), (t - 1) % span + 1
+    is_due, size, start = (t > 0) & (t % CHUNK == 0), (t & -t).clamp(max=span), end % span
+
+    def between(first: Tensor, last: Tensor) -> Tensor:
+        return is_due & (first <= place) & (place < last)
+
+    ring.copy_(chunk.mT.tile(span // CHUNK).where(between(end - CHUNK, end), ring))
+    inputs = pad(ring.where(between(end - size, end), 0), (0, span))
+    this_lap, next_lap = fft_conv(inputs, taps, backend=backend).chunk(2, 2)
+    due = next_lap.where(start == 0, this_lap + ring.where(size != t, 0))
+    ring.copy_(due.where(between(start, start + size), ring))
+    chunk.copy_(ring.take_along_dim((start + place[:CHUNK]) % span, 2).mT.where(is_due, chunk))
 
 
 def prefill(

@@ -1,15 +1,16 @@
 """The decoders of `LongConv` and `H3Conv`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, glu, linear
+from torch.nn.functional import linear
 
+from lswm_kernels._core.compat import buffers_of, children_of
 from lswm_kernels._core.decoder import Decoder, without_paused
-from lswm_kernels._core.decoder_weights import weight_and_bias
-from lswm_kernels.conv.decoder import ConvDecoder
+from lswm_kernels._core.decoder_weights import as_panels, weight_and_bias
+from lswm_kernels.conv.decoder import ConvDecoder, op
 from lswm_kernels.conv.stream import Stream
 
 Convolve = Callable[..., Tensor]  # takes a `ConvDecoder`, its input, and any gates
@@ -40,8 +41,8 @@ class LayerDecoder(Decoder):
         for conv in self._convolutions():
             conv._copy(moves)
 
-    def _convolutions(self) -> list[Any]:
-        return list(self.children())
+    def _convolutions(self) -> Iterable[Any]:
+        return children_of(self)
 
     def _take_projection(self, name: str, module: nn.Module, inputs: int) -> None:
         weight, bias = weight_and_bias(module, inputs, self.like)
@@ -68,10 +69,20 @@ class LongConvDecoder(LayerDecoder):
         skip = torch.cat([stream.skip for stream in streams if stream.skip is not None])
         self.conv = ConvDecoder(taps, skip, slots=slots, backend=backend)
         self._take_projection("output", output, len(taps))
+        self._register_weights(output_panels=as_panels(self.output_weight))
 
     def _formula(self, x: Tensor, convolve: Convolve) -> Tensor:
-        y = convolve(self.conv, x if self.channels == 1 else x.tile(self.channels))
-        return glu(linear(gelu(y), self.output_weight, self.output_bias))
+        y = convolve(self.conv, self._copies(x))
+        return op.long_conv_output(y, self.output_weight, self.output_bias)
+
+    def _step(self, x_t: Tensor, active: Tensor | None) -> Tensor:
+        (conv,), own = self._convolutions(), buffers_of(self)
+        output = own["output_weight"], own["output_panels"], own["output_bias"]
+        u = self._copies(x_t)
+        return op.long_conv_step(u, *conv._operands(), *output, active, conv.backend)
+
+    def _copies(self, x: Tensor) -> Tensor:
+        return x if self.channels == 1 else x.tile(self.channels)
 
 
 class H3Decoder(LayerDecoder):

@@ -5,7 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lswm_kernels._core.decoder import without_paused
+from lswm_kernels._core.decoder_kernels import ELEMENT_KINDS
 from lswm_kernels.recurrence.functional import Inputs, Options, run
+from lswm_kernels.recurrence.reference import control_of
 
 
 class Stack(NamedTuple):
@@ -17,6 +20,38 @@ class Stack(NamedTuple):
     bias: Tensor  # [layers, heads, 6, d], with the offsets
     # [layers, 4]: the input's gain and limit, then the factors on h and on x in the layer's output
     factors: Tensor
+
+
+class StackStep(NamedTuple):
+    """The kernels' arguments, as in csrc/common/decoder.h."""
+
+    element: int
+    slots: int
+    layers: int
+    heads: int
+    width: int
+    x: Tensor  # [slots, heads · d], contiguous like y
+    active: Tensor | None
+    y: Tensor
+    state: Tensor
+    panels: Tensor
+    bias: Tensor
+    factors: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, stack: Stack, active: Tensor | None) -> "StackStep":
+        """With a new y."""
+        state, _, panels, bias, factors = stack
+        layers, heads, _, width = bias.shape
+        x, active = x.contiguous(), active if active is None else active.contiguous()
+        sizes = ELEMENT_KINDS[x.dtype], x.shape[0], layers, heads, width
+        return cls._make((*sizes, x, active, torch.empty_like(x), state, panels, bias, factors))
+
+
+def step(x: Tensor, stack: Stack, active: Tensor | None, backend: str | None) -> Tensor:
+    """A sweep of one position. With the "reference" backend, it is the kernels' specification."""
+    control = None if active is None else control_of(~active[:, None], None)
+    return sweep(without_paused(x, active)[:, None], stack, control, backend)[:, 0].contiguous()
 
 
 def sweep(

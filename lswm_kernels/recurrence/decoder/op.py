@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from lswm_kernels._core.decoder import without_paused
+from lswm_kernels._core.decoder_kernels import check_operands, kernels_for, on_gpu
 from lswm_kernels._core.ops import define
-from lswm_kernels.recurrence.decoder.contract import Stack, sweep
-from lswm_kernels.recurrence.reference import control_of
+from lswm_kernels.recurrence.decoder import contract, cuda
+from lswm_kernels.recurrence.decoder.contract import Stack, StackStep
+from lswm_kernels.runtime import cpu
+from lswm_kernels.runtime.structs import pack
 
 
 def _step(
@@ -19,10 +21,15 @@ def _step(
     active: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    stack = Stack(state, weight, panels, bias, factors)
-    control = None if active is None else control_of(~active[:, None], None)
-    y = sweep(without_paused(x, active)[:, None], stack, control, backend)
-    return y[:, 0].contiguous()
+    check_operands(x, state, panels)
+    stack, kernels = Stack(state, weight, panels, bias, factors), kernels_for(backend, x)
+    if kernels == "cpu":
+        arguments = StackStep.of(x, stack, active)
+        cpu.call("lswm_step", pack(arguments), threaded=True)
+        return arguments.y
+    if kernels == "cuda":
+        return on_gpu(cuda.step, contract.step, backend, x, stack, active)
+    return contract.step(x, stack, active, backend)
 
 
 def _fake(x: Tensor, *_: object) -> Tensor:
