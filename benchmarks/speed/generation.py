@@ -1,63 +1,203 @@
-"""Generation with `LongConv`: the mean cost of a step, over a sequence as long as the kernel."""
+"""Generation: the mean cost of a step, and what it costs to change a batch of requests.
+
+A convolution's steps are timed over a sequence as long as its kernel.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import gelu, glu
 
 from benchmarks.speed import Planned
-from lswm_kernels import LongConv, fft_conv
+from lswm_kernels import LSWM, Decoder, H3Conv, LongConv, fft_conv
 from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.bench.measure import Case, Headline, Method
+from lswm_kernels.runtime import devices
 
 _ERROR_LIMIT = 1e-5
 _RIVALS = "dot product a step", "recomputing the prefix"
-# rows, width, lengths
-_ON_CPU = [(1, 256, (1024, 8192)), (8, 256, (8192,))]
-_ON_GPU = [(1, 768, (1024, 10_240)), (64, 768, (1024, 10_240))]
+_LSWM_STEPS = 64
+_SHAPES: dict[str, Any] = {
+    # LongConv: rows, width, lengths. LSWM: rows, width, layers. H3Conv: rows, width, length.
+    "cpu": (
+        [(1, 256, (64, 1024, 8192)), (8, 256, (8192,))],
+        [(1, 128, 1), (1, 128, 4), (1, 512, 1), (16, 128, 1), (16, 512, 1)],
+        (16, 256, 2048),
+    ),
+    "cuda": (
+        [(1, 768, (1024, 10_240)), (64, 768, (1024, 10_240))],
+        [(1, 128, 4), (1, 1024, 4), (64, 1024, 4)],
+        (16, 768, 8192),
+    ),
+    "smoke": ([(2, 8, (40, 80))], [(2, 8, 2)], (3, 8, 80)),
+}
 
 
 def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
-    shapes = [(2, 8, (40, 80))] if smoke else _ON_GPU if device.type == "cuda" else _ON_CPU
-    for rows, width, lengths in shapes:
+    convolutions, stacks, batch = _SHAPES["smoke" if smoke else device.type]
+    for rows, width, lengths in convolutions:
         for length in lengths:
-            title = f"width {width}, B = {rows}"
+            title = f"LongConv, width {width}, B = {rows}"
             name, curve = f"{title}, L = {length}", (f"{title}, against L", length)
-            headline = Headline(f"LongConv generation, {name}", "step", _RIVALS)
-            is_headline = (rows, length) == (shapes[-1][0], lengths[-1])
-            prepare = partial(_case, name, rows, width, length, device)
+            headline = Headline(f"Generation with {name}", "decoder", _RIVALS)
+            is_headline = (rows, length) == (convolutions[-1][0], lengths[-1])
+            prepare = partial(_long_conv, rows, width, length, device)
             yield Planned(name, prepare, curve, headline if is_headline else None)
+    for rows, width, layers in stacks:
+        name = f"LSWM, width {width}, B = {rows}, {layers} layer{'s' * (layers > 1)}"
+        yield Planned(name, partial(_lswm, rows, width, layers, device))
+    title = "H3Conv, width {1}, B = {0}, L = {2}".format(*batch)
+    yield Planned(f"{title}: a request joins", partial(_joining, *batch, device))
+    yield Planned(f"{title}: a beam moves", partial(_moving, *batch, device))
 
 
-def _case(name: str, rows: int, width: int, length: int, device: torch.device) -> Case:
+def _long_conv(rows: int, width: int, length: int, device: torch.device) -> Case:
     layer = LongConv(width, length, device=device).requires_grad_(False)
     x = torch.randn(length, rows, width, device=device)  # time first, as steps arrive
     # The first row is enough to show that a method is right.
-    exact = copy.deepcopy(layer).double()(x[None, :, 0].double())[0]
-    methods = {
-        "step": partial(_steps, layer, x, exact),
-        _RIVALS[0]: partial(_sampled, _dot_product, 64, layer, x, exact),
+    exact = _in_float64(layer, x[:, 0])
+    _, start = layer.prefill(x[:0].transpose(0, 1))  # off the clock, like the rivals' set-up
+    ours = _decoders(layer, x, exact) | {"cache": partial(_carried, layer.step, start, x, exact)}
+    rivals = {
+        _RIVALS[0]: partial(_sampled, _dot_product, min(64, length), layer, x, exact),
         _RIVALS[1]: partial(_sampled, _prefix, 4, layer, x, exact),
     }
-    return Case(name, methods, length)
+    return Case("", ours | rivals, length, ours=len(ours))
 
 
-def _steps(layer: LongConv, x: Tensor, exact: Tensor) -> Method:
-    _, start = layer.prefill(x[:0].transpose(0, 1))  # off the clock, like the rivals' set-up
+def _lswm(rows: int, width: int, layers: int, device: torch.device) -> Case:
+    layer = LSWM(width, num_layers=layers, device=device).requires_grad_(False)
+    cells = [nn.LSTMCell(width, width, device=device) for _ in range(layers)]
+    x = torch.randn(_LSWM_STEPS, rows, width, device=device)
+    exact, zeros = _in_float64(layer, x[:, 0]), torch.zeros_like(x[0])
+
+    def lstm_step(h: Tensor, states: list[Any]) -> tuple[Tensor, list[Any]]:
+        after = []
+        for cell, state in zip(cells, states, strict=True):
+            after.append(cell(h, state))
+            h = after[-1][0]
+        return h, after
+
+    ours = _decoders(layer, x, exact) | {
+        "state": partial(_carried, layer, None, x[:, :, None], exact)
+    }
+    lstm = partial(_carried, lstm_step, [(zeros, zeros)] * layers, x, None)
+    return Case("", ours | {"nn.LSTMCell": lstm}, _LSWM_STEPS, ours=len(ours))
+
+
+def _in_float64(layer: nn.Module, x: Tensor) -> Tensor:
+    """The outputs for one row, x [L, D]."""
+    wide = copy.deepcopy(layer).double()
+    if isinstance(wide, LSWM):
+        wide.backend = "reference"
+        return wide(x.double())[0]
+    return wide(x[None].double())[0]
+
+
+def _decoders(layer: Any, x: Tensor, exact: Tensor) -> dict[str, Callable[[], Method]]:
+    methods: dict[str, Callable[[], Method]] = {"decoder": partial(_decoded, layer, x, None, exact)}
+    if (rows := x.shape[1]) > 1:
+        active = torch.arange(rows, device=x.device) < rows - 1
+        methods["decoder, one slot paused"] = partial(_decoded, layer, x, active, exact)
+    return methods
+
+
+def _decoded(layer: Any, x: Tensor, active: Tensor | None, exact: Tensor) -> Method:
+    """All slots are in step, so their largest tiles fall together: the worst case for one step."""
+    decoder, inputs = layer.decoder(x.shape[1]), x.unbind()
+
+    @torch.inference_mode()
+    def run() -> None:
+        decoder.reset()
+        for x_t in inputs:
+            decoder(x_t, active)
+
+    def each_step() -> list[float]:
+        decoder.reset()
+        return [devices.seconds(partial(decoder, x_t, active), 1, x.device) for x_t in inputs]
+
+    error = relative_error(torch.stack([decoder(x_t, active)[0] for x_t in inputs]), exact)
+    # The least of three times for each position leaves out the machine's own pauses.
+    slowest = max(map(min, each_step(), each_step(), each_step()))
+    note = f"slowest step {slowest * 1e6:,.0f} µs; {_bytes_a_slot(decoder):,} bytes a slot"
+    return Method(run, error, _ERROR_LIMIT, note=note)
+
+
+def _bytes_a_slot(decoder: Decoder) -> int:
+    state = [x for name, x in decoder.state_dict().items() if not name.endswith("signature")]
+    return sum(x.nbytes for x in state) // decoder.slots
+
+
+def _carried(step: Callable[..., Any], start: Any, x: Tensor, exact: Tensor | None) -> Method:
+    """For a `step` that takes an input and a state, and returns an output and the next state."""
+    inputs = x.unbind()
 
     @torch.inference_mode()
     def run(keep: Callable[[Tensor], object] = lambda y_t: None) -> None:
-        cache = start
-        for x_t in x:
-            y_t, cache = layer.step(x_t, cache)
+        state = start
+        for x_t in inputs:
+            y_t, state = step(x_t, state)
             keep(y_t)
 
+    if exact is None:
+        return Method(run)
     outputs: list[Tensor] = []
-    run(lambda y_t: outputs.append(y_t[0]))
+    run(lambda y_t: outputs.append(y_t[0].flatten()))
     return Method(run, relative_error(torch.stack(outputs), exact), _ERROR_LIMIT)
+
+
+def _running(rows: int, width: int, length: int, device: torch.device) -> tuple[Any, ...]:
+    """A layer, prompts that are not of a round length, and a decoder that has taken them."""
+    layer = H3Conv(width, length, device=device).requires_grad_(False)
+    prompts, decoder = (
+        torch.randn(rows, length // 2 - 24, width, device=device),
+        layer.decoder(rows),
+    )
+    decoder.prefill(prompts)
+    return layer, prompts, decoder
+
+
+def _joining(rows: int, width: int, length: int, device: torch.device) -> Case:
+    layer, prompts, decoder = _running(rows, width, length, device)
+    prompt = prompts[:1]
+    exact = _in_float64(layer, prompt[0])
+
+    def join(decoder: Decoder) -> Tensor:
+        decoder.reset([0])
+        return decoder.prefill(prompt, slots=[0])
+
+    def checked(run: Callable[[], Tensor]) -> Method:
+        return Method(run, relative_error(run()[0], exact), _ERROR_LIMIT)
+
+    runs = {
+        "beside the others": partial(join, decoder),
+        "in a decoder of its own": partial(join, layer.decoder(1)),
+        "in a cache of its own": lambda: layer.prefill(prompt)[0],
+        "forward alone": lambda: layer(prompt),
+    }
+    return Case("", {name: partial(checked, run) for name, run in runs.items()}, ours=len(runs))
+
+
+def _moving(rows: int, width: int, length: int, device: torch.device) -> Case:
+    """One slot takes another's request, as in a step of beam search."""
+    layer, prompts, decoder = _running(rows, width, length, device)
+    order, (_, cache) = [1, *range(1, rows)], layer.prefill(prompts)
+    x_t = torch.randn_like(prompts[:, 0])
+    exact = _in_float64(layer, torch.cat([prompts[1], x_t[:1]]))[-1]
+
+    def checked(move: Callable[..., Any], step: Callable[[Any], Tensor]) -> Method:
+        error = relative_error(step(move(order))[0], exact)
+        return Method(partial(move, order), error, _ERROR_LIMIT)
+
+    methods = {
+        "reorder": partial(checked, decoder.reorder, lambda _: decoder(x_t)),
+        "select": partial(checked, cache.select, lambda moved: layer.step(x_t, moved)[0]),
+    }
+    return Case("", methods, ours=len(methods))
 
 
 def _sampled(
