@@ -50,6 +50,20 @@ FAULTS = {
         COMMON_SUITE,
         "cpu and padding",
     ),
+    "decoder: h does not wait for c": Fault(
+        "csrc/cuda/decoder/lswm_step.cu",
+        "load_and_acquire(finished) < job.panels",
+        "load_and_acquire(finished) < 1",
+        "tests/decoders/test_cuda.py",
+        "test_lswm",
+    ),
+    "decoder: a tile reads the ring too soon": Fault(
+        "csrc/cuda/decoder/conv_tiles.cu",
+        "before this one writes there.\n    __syncthreads();",
+        "before this one writes there.",
+        "tests/decoders/test_cuda.py",
+        "test_convolution",
+    ),
     "triton: dropped mask": Fault(
         f"{TRITON}/tiles.py",
         "(offsets < width - first)",

@@ -20,7 +20,7 @@ from lswm_kernels.runtime import devices
 
 _ERROR_LIMIT = 1e-5
 _RIVALS = "dot product a step", "recomputing the prefix"
-_LSWM_STEPS = 64
+_LSWM_STEPS = 256
 _SHAPES: dict[str, Any] = {
     # LongConv: rows, width, lengths. LSWM: rows, width, layers. H3Conv: rows, width, length.
     "cpu": (

@@ -139,8 +139,12 @@ class Decoder(HookedModule):
         before = {name: getattr(self, name) for name in self._wide}
         yield
         for name, old in before.items():
-            if old is not None and (new := getattr(self, name)).dtype.itemsize == 2:
-                setattr(self, name, old.to(new.device, torch.float32))
+            if old is not None:
+                new = getattr(self, name)
+                # `type` casts integers too.
+                if new.dtype.itemsize < 4 or new.is_floating_point() != old.is_floating_point():
+                    dtype = torch.float32 if old.is_floating_point() else old.dtype
+                    setattr(self, name, old.to(new.device, dtype))
 
     def _under_autocast(
         self, run: Callable[..., Tensor], dtype: torch.dtype, x: Tensor, *arguments: Any
@@ -153,9 +157,9 @@ class Decoder(HookedModule):
         """Returns the dtype that autocast asks for, if any."""
         like = buffers_of(self)["like"]
         autocast = autocast_dtype(like)
-        check_tensor(
-            name, x, shape, AUTOCAST_DTYPES if autocast else self._input_dtypes(like.dtype)
-        )
+        if not (isinstance(x, Tensor) and x.shape == shape and x.dtype == like.dtype):
+            dtypes = AUTOCAST_DTYPES if autocast else self._input_dtypes(like.dtype)
+            check_tensor(name, x, shape, dtypes)
         if x.device != like.device:
             raise ValueError(
                 f"{name} must be on the decoder's device, {like.device}, got {x.device}"

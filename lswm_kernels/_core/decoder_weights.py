@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from lswm_kernels._core.compat import has_forward_hooks
+from lswm_kernels._core.compat import has_forward_hooks, tensors_of
 from lswm_kernels._core.tensors import is_plain, relative_error, widened, without_autocast
 
 PANEL = 16  # outputs side by side; kPanel in csrc/common/decoder.h
@@ -19,6 +19,8 @@ _PROBE = 256.0  # a power of two that lifts a weight clear of its bias, and that
 def reading(layer: nn.Module | None = None) -> Iterator[None]:
     """Turns dropout off in `layer`, and makes tensors that can later be changed in any mode."""
     modes = {} if layer is None else {module: module.training for module in layer.modules()}
+    if any(map(has_forward_hooks, modes)) and any(x.is_meta for x in tensors_of(modes)):
+        raise RuntimeError("a decoder copies the layer's weights, and this layer's are offloaded")
     try:
         for module in modes:
             module.training = False
@@ -38,9 +40,10 @@ def copied(tensor: Any) -> Tensor:
 def weight_and_bias(module: Any, inputs: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Of a linear layer, with whatever pruning, quantisation or adapter it has been given."""
     ours = type(module) is nn.Linear or type(module).__module__.startswith("lswm_kernels.")
-    if ours and not has_forward_hooks(module) and is_plain(module.weight):
+    weight = module.weight if ours and not has_forward_hooks(module) else None
+    if weight is not None and (is_plain(weight) or hasattr(weight, "device_mesh")):
         bias = like.new_zeros(module.out_features) if module.bias is None else module.bias
-        return copied(module.weight), copied(bias)
+        return copied(weight), copied(bias)
     # The answers to 0 and to each unit vector give the map, and one more input tests it.
     probes = pad(_PROBE * torch.eye(inputs, dtype=like.dtype, device=like.device), (0, 0, 1, 0))
     test = torch.arange(inputs, device=like.device).cos().to(like.dtype)[None]

@@ -1,6 +1,8 @@
 """The step kernels in the PTX executor, and on a real GPU where there is one."""
 
+import copy
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from lswm_kernels.conv.decoder import cuda as conv_cuda
 from lswm_kernels.conv.decoder.contract import ConvStep
 from lswm_kernels.recurrence.decoder import cuda as lswm_cuda
 from lswm_kernels.recurrence.decoder.contract import StackStep
-from lswm_kernels.runtime import devices, self_test
+from lswm_kernels.runtime import self_test
 from tests.c_structs import assert_cuda_structs
 from tests.decoders.serving import KINDS, OwnKernel, Server, cross_every_tile, trained
 from tests.harness.cuda_compile import compile_for
@@ -111,16 +113,22 @@ def test_nothing_mixes_devices(kind):
         Server(layer.to(GPU)).serve_at_random(1, longest=60)
 
 
-def test_the_torch_form_can_be_captured(monkeypatch):
-    """It then takes another path, which reads no position."""
-
-    def captured(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(devices, "is_capturing", lambda device: True)
-            return server.decoder(*arguments)
-
+def test_the_torch_form_makes_no_host_wait_on_a_side_stream():
     server = Server(OwnKernel(3, 100, backend="torch"), slots=6)
-    server.run_step = captured
+
+    def on_side_stream(*arguments):
+        with pretend_gpu() as pretence, mock.patch("torch.cuda.default_stream"):
+            decoder, arguments = (
+                copy.deepcopy(server.decoder).to(GPU),
+                [x.to(GPU) for x in arguments],
+            )
+            pretence.waits.clear()
+            y = decoder(*arguments)
+            assert not pretence.waits
+            server.decoder = decoder.cpu()
+            return y.cpu()
+
+    server.run_step = on_side_stream
     cross_every_tile(server, 128)
 
 
@@ -185,7 +193,9 @@ def test_on_a_gpu_in_a_cuda_graph(kind, dtype):
     server = Server(KINDS[kind]().to("cuda", dtype), slots=70)
     server.serve_at_random(2)
     x, active = server.like.new_zeros(70, 10), torch.zeros(70, dtype=torch.bool, device="cuda")
-    server.decoder(x, active)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        server.decoder(x, active)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = server.decoder(x, active)
 

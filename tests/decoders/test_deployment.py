@@ -33,8 +33,8 @@ def test_the_compiler_copies_no_state(kind):
 
     torch.compiler.reset()
     ReinplaceCounters.clear()
-    options = {"force_disable_caches": True}
-    torch.compile(KINDS[kind]().decoder(3), fullgraph=True, options=options)(*EXAMPLE)
+    with torch._inductor.utils.fresh_cache():
+        torch.compile(KINDS[kind]().decoder(3), fullgraph=True)(*EXAMPLE)
     assert ReinplaceCounters.get_total_missed() == 0
 
 
@@ -63,6 +63,6 @@ def test_export(kind, form):
         loaded(EXAMPLE[0].double(), EXAMPLE[1])
     # The program's state goes back to the decoder, which can then take new requests.
     state = {name.removeprefix("decoder."): x for name, x in loaded.state_dict().items()}
-    server.decoder.load_state_dict({name: state[name] for name in server.decoder.state_dict()})
+    server.decoder.load_state_dict(state, strict=False)
     server.run_step = server.decoder
     server.serve_at_random(1)

@@ -120,7 +120,7 @@ def test_autocast_and_casts(make):
     with torch.autocast("cpu", torch.bfloat16):
         decoder = layer.decoder(1)
         y = [decoder.prefill(x[:, :30])[0], *(decoder(x[:, t].bfloat16()) for t in range(30, 35))]
-    decoder.bfloat16()
+    decoder.type(torch.bfloat16)
     y += [decoder(x[:, t].bfloat16()) for t in range(35, 40)]
     assert {each.dtype for each in y} == {torch.bfloat16}
     assert relative_error(torch.cat(y), expected) < 2e-2
@@ -226,3 +226,9 @@ def test_pruned_weights_are_up_to_date(kind):
     decoder = layer.decoder(1)
     y = torch.cat([decoder(x_t) for x_t in x.unbind(1)])
     assert relative_error(y, forward(layer, x[0])) < 1e-5
+
+
+def test_an_offloaded_layer_refuses():
+    layer = pytest.importorskip("accelerate").cpu_offload(KINDS["h3"](), torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="offloaded"):
+        layer.decoder(1)

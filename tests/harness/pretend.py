@@ -232,7 +232,8 @@ def _cuda_module(pretence):
     constants |= dict.fromkeys(["device", "device_of"], contextlib.nullcontext())
     functions = {name: lambda *_, value=value, **__: value for name, value in constants.items()}
     stream = SimpleNamespace(synchronize=lambda device=None: pretence.wait())
-    return functions | {"synchronize": stream.synchronize, "current_stream": lambda _=None: stream}
+    functions |= dict.fromkeys(["current_stream", "default_stream"], lambda _=None: stream)
+    return functions | {"synchronize": stream.synchronize}
 
 
 def _parse_to(*args, parse=torch._C._nn._parse_to, **kwargs):

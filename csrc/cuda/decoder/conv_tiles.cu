@@ -175,8 +175,9 @@ class Group {
 
   // exp(2πi · steps / (4 · size)), where `size` is a power of two.
   LSWM_DEVICE static Complex root(int steps, int size) {
+    const float step = __uint_as_float(0x7e800000 - __float_as_uint(size));  // exactly 1 / 2·size
     Complex w;
-    sincospif(steps * (0.5f / size), &w.im, &w.re);
+    sincospif(steps * step, &w.im, &w.re);
     return w;
   }
 

@@ -17,7 +17,6 @@ from torch.nn.functional import pad
 from lswm_kernels.conv.decoder.filters import Filters
 from lswm_kernels.conv.functional import fft_conv
 from lswm_kernels.conv.stream import CHUNK, future_share
-from lswm_kernels.runtime import devices
 
 
 class Rings(NamedTuple):
@@ -58,7 +57,8 @@ def step(
     y = due + (chunk * first_taps[delays.clamp(min=0)]).where(delays[..., None] >= 0, 0).sum(1)
     positions += active
     reached = positions.where(active, 0)
-    if devices.is_capturing(z.device):
+    # A CUDA graph is captured on a side stream, and warmed up on one, to plan the same FFTs.
+    if z.is_cuda and torch.cuda.current_stream(z.device) != torch.cuda.default_stream(z.device):
         _add_tiles_blindly(rings, reached, taps, backend)
         return y
     ends = {slot: t for slot, t in enumerate(reached.tolist()) if t and t % CHUNK == 0}

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from lswm_kernels._core.decoder import without_paused
-from lswm_kernels._core.decoder_kernels import ELEMENT_KINDS
 from lswm_kernels.recurrence.functional import Inputs, Options, run
 from lswm_kernels.recurrence.reference import control_of
 
@@ -37,15 +36,6 @@ class StackStep(NamedTuple):
     panels: Tensor
     bias: Tensor
     factors: Tensor
-
-    @classmethod
-    def of(cls, x: Tensor, stack: Stack, active: Tensor | None) -> "StackStep":
-        """With a new y."""
-        state, _, panels, bias, factors = stack
-        layers, heads, _, width = bias.shape
-        x, active = x.contiguous(), active if active is None else active.contiguous()
-        sizes = ELEMENT_KINDS[x.dtype], x.shape[0], layers, heads, width
-        return cls._make((*sizes, x, active, torch.empty_like(x), state, panels, bias, factors))
 
 
 def step(x: Tensor, stack: Stack, active: Tensor | None, backend: str | None) -> Tensor:

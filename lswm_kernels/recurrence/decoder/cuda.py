@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from lswm_kernels._core.decoder_kernels import ELEMENT_KINDS
 from lswm_kernels._core.decoder_weights import PANEL, as_panels
 from lswm_kernels.recurrence.decoder import contract
 from lswm_kernels.recurrence.decoder.contract import Stack, StackStep
@@ -30,16 +31,17 @@ def step(x: Tensor, stack: Stack, active: Tensor | None) -> Tensor:
 
 
 def _launch(x: Tensor, stack: Stack, active: Tensor | None, rows: int) -> Tensor:
-    arguments = StackStep.of(x, stack, active)
-    teams = ceil_div(arguments.slots, rows) * arguments.heads
-    blocks = 2 * teams * ceil_div(arguments.width, PANEL)
-    fresh = stack.state.new_empty(arguments.slots, 5, x.shape[1])
-    counters = x.new_zeros(arguments.layers, 1 + teams, dtype=torch.int32)
-    for layer, own_counters in enumerate(counters):
-        if layer:
-            arguments = arguments._replace(x=arguments.y, y=torch.empty_like(arguments.y))
-        cuda.launch(kernel(x.dtype, rows), x.device, blocks, arguments, layer, fresh, own_counters)
-    return arguments.y
+    state, _, *weights = stack
+    slots, (layers, heads, _, width) = len(x), stack.bias.shape
+    sizes = ELEMENT_KINDS[x.dtype], slots, layers, heads, width
+    teams = ceil_div(slots, rows) * heads
+    blocks = 2 * teams * ceil_div(width, PANEL)
+    fresh = state.new_empty(slots, 5, heads * width)
+    for layer, counters in enumerate(x.new_zeros(layers, 1 + teams, dtype=torch.int32)):
+        arguments = StackStep(*sizes, x, active, torch.empty_like(x), state, *weights)
+        cuda.launch(kernel(x.dtype, rows), x.device, blocks, arguments, layer, fresh, counters)
+        x = arguments.y
+    return x
 
 
 def _trial(dtype: torch.dtype, rows: int, device: torch.device) -> self_test.Trial:
