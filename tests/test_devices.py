@@ -22,7 +22,7 @@ pytestmark = pytest.mark.emulated
 
 # The waits that are allowed. Each test names those that its calls may make.
 LENGTHS_ON_GPU = "_core/lengths.py: _check_range"  # a bad length is an error before any kernel runs
-RESETS_ON_GPU = "conv/functional.py: checked_resets"  # the host sorts the documents by length
+RESETS_ON_GPU = "conv/functional.py: run"  # the host sorts the documents for "torch" and long rows
 # Each of the two compares its chunks' states, and the host then chooses how to go on.
 PARALLEL = "recurrence/schedules/parallel.py: _trial", "recurrence/schedules/parallel.py: _attempt"
 # A kernel's self-test copies its inputs and reads its results, and tuning reads the clock.
@@ -107,7 +107,7 @@ def convolution(form, backend=None):
 @pytest.mark.parametrize("backend", ["cuda", "torch"])
 @pytest.mark.parametrize("form", ["causal", "circular", "host", "device"])
 def test_fft_conv(backend, form):
-    check(convolution(form, backend), *[RESETS_ON_GPU] * (form == "device"))
+    check(convolution(form, backend), *[RESETS_ON_GPU] * (form == "device" and backend == "torch"))
 
 
 @pytest.mark.usefixtures("new_machine")
@@ -139,7 +139,10 @@ CAUSAL = ["LongConv", "implicit LongConv", "H3Conv"]
 def test_layers(name, option):
     def prepare(device):
         layer, x, recurrent = LAYERS[name]().to(device), randn(device, B, T, D), "LSWM" in name
-        options = {"lengths": LENGTHS, "resets": RESETS.to(device) if recurrent else RESETS}
+        options = {
+            "lengths": LENGTHS,
+            "resets": RESETS if name == "butterfly" else RESETS.to(device),
+        }
         options = {key: value for key, value in options.items() if key == option}
 
         def call():

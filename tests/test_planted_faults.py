@@ -154,7 +154,7 @@ FAULTS = {
         "csrc/cuda/ptx.cuh", "red.release.gpu", "red.release.cta", CUDA_TESTS, "grid8"
     ),
     "conv: missing conjugate": Fault(
-        "csrc/cuda/conv/backward.cu",
+        "csrc/cuda/conv/gradients.cuh",
         "conjugate(z.at[1])",
         "z.at[1]",
         "tests/conv/test_backends.py",
@@ -171,6 +171,18 @@ FAULTS = {
         "void release() const { synchronize<kThreads>(); }",
         "void release() const {}",
         "tests/conv/cuda_backend/test_transforms.py",
+    ),
+    "conv: lost barrier before the next tile": Fault(
+        "csrc/cuda/conv/direct/forward.cu",
+        "__syncthreads();  // y is read",
+        "// y is read",
+        "tests/conv/cuda_backend/test_direct.py",
+    ),
+    "conv: a short filter crosses a boundary": Fault(
+        "csrc/cuda/conv/direct/filter.cuh",
+        "together(min(run, begin),",
+        "together(run,",
+        "tests/conv/cuda_backend/test_direct.py",
     ),
     "conv: 32-bit offset": Fault(
         "csrc/cuda/conv/window.cuh",

@@ -168,14 +168,11 @@ def point_cost(case: Convolution, probes: Probes) -> list[str]:
     rows = 2 if probes.smoke else max(4, 2**18 // case.length)
     problem = conv_plan.Problem(rows, filters, case.length, case.taps - 1, 0, False, False)
     plan = conv_plan.make_plan(problem, probes.limits)
-    on_chip = plan.log_piece == plan.log_size
     cycles = probes.cycles_each(convolutions_of(case, probes.device, 2 * rows, filters), rows)
     points = filters * plan.windows.per_row << plan.log_size
     measured = cycles * probes.limits.multiprocessors * _LANES / points
-    modelled = conv_plan._point_cost(plan.log_size, plan.framing, on_chip)
-    form = (
-        f"2^{plan.log_size} points, {plan.framing.name.lower()}{'' if on_chip else ', three-pass'}"
-    )
+    modelled = conv_plan._point_cost(plan.log_size, plan.framing, plan.form)
+    form = f"2^{plan.log_size} points, {plan.framing.name.lower()}, {plan.form.value}"
     return [f"L = {case.length}, K = {case.taps}", form, f"{modelled:.0f}", f"{measured:.0f}"]
 
 

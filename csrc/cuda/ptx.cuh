@@ -157,6 +157,13 @@ LSWM_DEVICE float square_root(float value) {
   return result;
 }
 
+// Within two units in the last place. A denormal result counts as zero.
+LSWM_DEVICE float power_of_two(float power) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
+  return result;
+}
+
 // Four floats, each as the nearest TF32 value and the rest. Volatile, because splitting weights
 // ahead of a loop would double the registers that they take. From 3.402e38 up, the rest is not
 // finite.
@@ -231,7 +238,7 @@ LSWM_DEVICE void mma(float (&sum)[4], Vector<u32, 4> a, u32 b0, u32 b1) {
 #undef LSWM_MMA
 }
 
-// Cooperative grids.
+// Blocks that wait for each other.
 
 // For what other blocks write during the kernel. L1 would gain nothing, since it is read once. If
 // it is not wanted, the result is zero.
@@ -243,6 +250,15 @@ LSWM_DEVICE Vector<u32, 4> load_from_l2_if(bool wanted, const Vector<u32, 4>* fr
       : "l"(__cvta_generic_to_global(from)), "r"(u32{wanted})
       : "memory");
   return words;
+}
+
+// Returns the count before. It orders nothing.
+LSWM_DEVICE u32 take_ticket(u32* counter) {
+  u32 ticket;
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(ticket)
+               : "l"(__cvta_generic_to_global(counter)));
+  return ticket;
 }
 
 LSWM_DEVICE void add_one_and_release_if(bool wanted, u32* counter) {

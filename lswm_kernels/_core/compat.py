@@ -50,6 +50,12 @@ def without_torch_function(function: Callable[..., Any], *args: Any, **kwargs: A
         return function(*args, **kwargs)
 
 
+def constant_when_traced(function: Callable[..., bool]) -> Callable[..., bool]:
+    """`torch.compiler.assume_constant_result`, which would take a second to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def write_count(tensor: Tensor) -> int | None:
     """How often `tensor` was changed in place. Tensors made in inference mode keep no count."""
     return None if tensor.is_inference() else tensor._version

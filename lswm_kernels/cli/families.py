@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,7 +49,8 @@ class Convolution(NamedTuple):
 
     length: int
     taps: int
-    variant: str = ""  # "circular", which also has a reverse kernel; "documents"; or neither
+    # "circular" also has a reverse kernel; "silu" and "packed" a bias; "packed" is channel-last.
+    variant: Literal["", "circular", "documents", "silu", "packed"] = ""
     channels: int = 2
 
     def __str__(self) -> str:
@@ -62,8 +63,11 @@ class Convolution(NamedTuple):
 
     def run(self, backend: str, *inputs: Tensor) -> Tensor:
         u, pre_gate, post_gate, skip, kernel, *reverse = inputs
+        u = u.mT.contiguous().mT if self.variant == "packed" else u
         call = partial(fft_conv, u, kernel, skip, pre_gate=pre_gate, post_gate=post_gate)
-        if self.variant == "documents":
+        if self.variant in ("silu", "packed"):
+            call = partial(call, bias=skip, activation="silu")
+        if self.variant in ("documents", "packed"):
             periods = torch.tensor([[37], [101], [self.length]])
             return call(resets=torch.arange(self.length) % periods == 0, backend=backend)
         if self.variant == "circular":
@@ -163,6 +167,10 @@ FAMILIES = (
     Family("cuda", "cuda", "longest-on-chip", Convolution(8192, 8192), (BF16,)),
     Family("cuda", "cuda", "windows", Convolution(40_001, 5), (BF16,)),
     Family("cuda", "cuda", "three-pass", Convolution(40_001, 40_001), (FP32, BF16)),
+    Family("cuda", "cuda", "halves", Convolution(20_000, 20_000, "silu"), (BF16,)),
+    Family("cuda", "cuda", "direct", Convolution(1000, 4, "silu", channels=64), (FP32, BF16)),
+    Family("cuda", "cuda", "direct-packed", Convolution(999, 7, "packed", channels=64), (BF16,)),
+    Family("cuda", "cuda", "long-documents", Convolution(16_385, 300, "documents"), (BF16,)),
     Family("cuda", "cuda", "circular", Convolution(300, 140, "circular"), (BF16,)),
     Family("cuda", "cuda", "documents", Convolution(300, 300, "documents"), (BF16,)),
     Family("cuda", "cuda", "decoder", ConvolutionSteps(16_384, 16_384), (FP32, BF16)),

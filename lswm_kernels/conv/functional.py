@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from lswm_kernels._core.checks import check_choice, check_tensor
-from lswm_kernels._core.compat import exporting_to_onnx
+from lswm_kernels._core.compat import constant_when_traced, exporting_to_onnx
 from lswm_kernels._core.dispatch import REFERENCE
 from lswm_kernels._core.tensors import AUTOCAST_DTYPES, any_is_sharded, autocast_dtype, widened
 from lswm_kernels.conv import backends, ops, reference
+from lswm_kernels.conv.backends import cuda, documents
 from lswm_kernels.conv.backends.contract import Call
 from lswm_kernels.conv.integrations import onnx
 
@@ -47,7 +48,8 @@ def fft_conv(
         bias: [H], with a dtype as for `kernel`.
         activation: "silu", "gelu" (the exact one, as in `nn.GELU()`), or None.
         resets: [B, L] booleans, true where a document starts. Each document's result is what it
-            would be alone. The host reads them, so resets on a GPU make it wait.
+            would be alone. On a GPU, rows above 16,384 with more than 16 taps have
+            the host read them; keep those on the CPU, or each call waits.
         circular: z wraps around, rather than being zero outside 0..L−1.
         channel_major: Lay y out in memory as [H, B, L], so that a linear layer can read `y.mT`
             without a copy. Otherwise y is contiguous.
@@ -68,7 +70,7 @@ def fft_conv(
         if gate is not None:
             check_tensor(name, gate, u.shape, AUTOCAST_DTYPES if cast else (u.dtype,), u.device)
     if resets is not None:
-        resets = checked_resets(resets, u.shape[0], u.shape[2], u.device)
+        check_resets(resets, u.shape[0], u.shape[2])
         if circular:
             raise ValueError("resets cannot be combined with circular=True")
 
@@ -97,8 +99,16 @@ def run(call: Call, backend: str | None, channel_major: bool) -> Tensor:
 
         return run_locally(lambda share: run(share, backend, channel_major), call, channel_major)
     to_onnx = exporting_to_onnx()
+    op = ops.convolution
+    if call.resets is not None and not call.u.is_meta:
+        # An exported program may run with any length, so its backend finds out who reads them.
+        if torch.compiler.is_exporting() and backend != REFERENCE:
+            op = ops.packed_convolution
+        elif not _device_reads_resets(call, backend):
+            documents.refuse_capture_of_resets(call.u.device)
+            # Moved once, so that the backward does not have to wait again.
+            op, call = ops.packed_convolution, call._replace(resets=call.resets.cpu())
     if backend != REFERENCE and not to_onnx:
-        op = ops.convolution if call.resets is None else ops.packed_convolution
         return op(*call[:7], backend, call.resets, channel_major, call.bias, call.activation)
     wide: Any = [widened(x) if isinstance(x, Tensor) and x is not call.resets else x for x in call]
     formula = onnx.convolution if to_onnx else reference.convolution
@@ -106,6 +116,23 @@ def run(call: Call, backend: str | None, channel_major: bool) -> Tensor:
     if to_onnx:  # ONNX has no layouts
         return y
     return y.transpose(0, 1).contiguous().transpose(0, 1) if channel_major else y.contiguous()
+
+
+def _device_reads_resets(call: Call, backend: str | None) -> bool:
+    u, resets = call.u, call.resets
+    return (
+        resets is not None
+        and not resets.is_cpu
+        and resets.device == u.device
+        and backend in (None, "cuda")
+        and _has_cuda_kernels(u.device, u.dtype)
+        and cuda.finds_documents(u.shape[0], u.shape[2], call.kernel.shape[1] + call.lookahead)
+    )
+
+
+@constant_when_traced
+def _has_cuda_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return cuda.unsupported(device, dtype, 1) is None
 
 
 def check_taps(
@@ -136,8 +163,5 @@ def check_taps(
         check_tensor("bias", bias, (channels,), dtypes, device)
 
 
-def checked_resets(resets: Tensor, batch: int, length: int, device: torch.device) -> Tensor:
-    """Moves plain `resets` to the CPU once, so that no later pass has to wait for a GPU."""
+def check_resets(resets: Tensor, batch: int, length: int) -> None:
     check_tensor("resets", resets, (batch, length), (torch.bool,))
-    ops.refuse_capture_of(resets, device)
-    return resets if device.type == "meta" or hasattr(resets, "device_mesh") else resets.cpu()

@@ -2,20 +2,20 @@
 
 Nothing but inputs is saved for the backward.
 
-Calls with `resets` have ops of their own, named `packed`. The host reads `resets`, so those ops
-have the tag that keeps them out of `torch.compile`'s CUDA graphs. Other calls stay in the graphs.
+Calls whose `resets` the host may read have ops of their own, named `packed`. Those have the tag
+that keeps them out of `torch.compile`'s CUDA graphs. Other calls stay in the graphs.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lswm_kernels._core.lengths import refuse_capture
 from lswm_kernels._core.ops import define, differentiable, final_derivative
 from lswm_kernels.conv import backends
-from lswm_kernels.conv.backends import taps
+from lswm_kernels.conv.backends import documents, taps
 from lswm_kernels.conv.backends.contract import Call, Gradients, Sweeps, empty_rows, is_channel_last
 from lswm_kernels.conv.in_place import gradient_place
 
@@ -46,7 +46,7 @@ def _run_forward(
     bias: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    refuse_capture_of(resets, u.device)
+    _refuse_capture_of(resets, u.device)
     chosen, y = _choose(backend, u), empty_rows(u, channel_major)
     if y.numel():
         call = Call(
@@ -111,13 +111,10 @@ def _or_empty(like: Tensor, *gradients: Tensor | None) -> Any:
     return tuple([like.new_empty(0) if gradient is None else gradient for gradient in gradients])
 
 
-def refuse_capture_of(resets: Tensor | None, device: torch.device) -> None:
-    if resets is not None:
-        refuse_capture(
-            device,
-            "the host reads `resets`, so every replay would use the same documents. "
-            'Use torch.compile(mode="reduce-overhead"), which captures all the rest',
-        )
+def _refuse_capture_of(resets: Tensor | None, device: torch.device) -> None:
+    """`documents` refuses others, if a backend turns out to need them on the host."""
+    if resets is not None and resets.is_cpu:
+        documents.refuse_capture_of_resets(device)
 
 
 def _choose(backend: str | None, u: Tensor) -> Sweeps:
@@ -138,7 +135,7 @@ def _differentiate(
     call: Call, dy: Tensor, wanted: list[bool], backend: str | None, *rows: Tensor | None
 ) -> list[Tensor | None]:
     """Writes the gradients of u and the gates to `rows`, and returns the others."""
-    refuse_capture_of(call.resets, dy.device)
+    _refuse_capture_of(call.resets, dy.device)
     du, dpre_gate, dpost_gate = rows
     if not dy.numel():
         return taps.unfit(Gradients(du, None, None, dpre_gate, dpost_gate, None), call, wanted)
@@ -195,7 +192,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*operands, resets)
 
 
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(backward_op: Any, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     *operands, resets = ctx.saved_tensors
     for index, (shape, dtype) in ctx.unsaved.items():  # a stand-in gives the shape and the dtype
         operands[index] = dy.new_empty((), dtype=dtype).expand(shape)
@@ -213,21 +210,19 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dkernel, dskip, *others = _gradients_into(*arguments, *rows, *epilogue)
         gradients = du, dkernel, dskip, dpre_gate, dpost_gate, *others
     else:
-        gradients = (_gradients if resets is None else _packed_gradients)(
-            *arguments, *layout, *epilogue
-        )
+        gradients = backward_op(*arguments, *layout, *epilogue)
     wanted = [x if wants else None for x, wants in zip(gradients, ctx.wanted, strict=True)]
     return (*wanted[:_BIAS], None, None, None, None, wanted[_BIAS], None)
 
 
-_FORWARD = _run_forward, _fake_forward, _setup_context, _backward
-_UNSAFE = [torch.Tag.cudagraph_unsafe]
-convolution = differentiable("fft_conv", *_FORWARD)
-packed_convolution = differentiable("fft_conv_packed", *_FORWARD, _UNSAFE)
-_gradients = final_derivative("fft_conv_backward", _run_backward, _fake_backward)
-_packed_gradients = final_derivative(
-    "fft_conv_packed_backward", _run_backward, _fake_backward, _UNSAFE
-)
+def _define(name: str, tags: Sequence[torch.Tag] = ()) -> Any:
+    backward_op = final_derivative(f"{name}_backward", _run_backward, _fake_backward, tags)
+    backward = partial(_backward, backward_op)
+    return differentiable(name, _run_forward, _fake_forward, _setup_context, backward, tags)
+
+
+convolution = _define("fft_conv")
+packed_convolution = _define("fft_conv_packed", [torch.Tag.cudagraph_unsafe])
 _gradients_into = define(
     "fft_conv_backward_into",
     _run_backward_into,

@@ -25,7 +25,11 @@ SIGNS = {
     "fft_conv-cuda-decoder": "('IN_PIECES', True)",
     "lswm-triton-split": "resident",
     "lswm-triton-streamed": "streamed",
-    "fft_conv-cuda-three-pass": "split_rows",
+    "fft_conv-cuda-three-pass": "conv_pipeline",
+    "fft_conv-cuda-halves": "conv_halves",
+    "fft_conv-cuda-direct": "conv_direct_backward",
+    "fft_conv-cuda-direct-packed": "conv_direct_backward",
+    "fft_conv-cuda-documents": "conv_packed_gather",
 }
 QUICK = ("lswm-cuda-cluster-of-12", "lswm-triton-alone", "fft_conv-cuda-documents")
 

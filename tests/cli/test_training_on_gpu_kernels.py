@@ -45,7 +45,7 @@ def test_the_losses_are_the_references(model, backend, device):
         ("lswm", "lswm:triton:resident32x8", (), {"triton"}),
         ("lswm", "lswm:cuda:cluster1x2", ("cuda:lswm_forward", "cuda:lswm_backward"), {"triton"}),
         ("longconv", "fft_conv:cuda:fft128", (), {"cuda"}),
-        ("longconv", "fft_conv:cuda:fft128", ("cuda:conv_spectrum",), set()),
+        ("longconv", "fft_conv:cuda:fft128", ("cuda:conv_spectrum", "cuda:conv_direct"), set()),
     ],
 )
 def test_with_the_self_test_and_a_tuned_plan(

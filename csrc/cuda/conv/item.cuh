@@ -1,29 +1,25 @@
 // What a team needs to convolve one of its filter's windows.
 #pragma once
 
+#include "cuda/conv/output.cuh"
 #include "cuda/conv/team.cuh"
-#include "cuda/conv/window.cuh"
 
 namespace lswm::conv {
 
-using RowWindow = Window<ELEMENT, RowPlace, Framing::FRAMING, SHARED>;
+using RowWindow = Window<RowPlace, Framing::FRAMING, SHARED>;
 
-// Where channels share a filter but each has its own skip, the filter's spectrum cannot carry that.
-// A skip's spectrum is a constant, so it is added as the spectra are multiplied.
-struct OwnSkips {
-  const float* values;  // [filter, item]
-  i64 stride;
-  i64 piece_levels;  // in the three-pass form, each of a filter's pieces counts as a filter
-};
-
-// The largest transform fills the registers, and so does the middle pass of the three-pass form.
-constexpr bool kCrowded = LOG_SIZE == 14 || Framing::FRAMING == Framing::kWhole;
+// The largest transform fills the registers. So do the middle pass of the three-pass form, and an
+// activation.
+constexpr bool kCrowded = LOG_SIZE == 14 || Framing::FRAMING == Framing::kWhole || kActivated;
 
 struct Item {
   const Windows& windows;
   u32 filters, parts, index;
 
-  LSWM_DEVICE Team team() const { return Team(filters, parts, index); }
+  // The largest documents leave no register even for the filter's number: see `after`.
+  LSWM_DEVICE Team team() const {
+    return Team(filters, parts + (PACKED && LOG_SIZE == 14 ? index >> 31 : 0), index);
+  }
 
   LSWM_DEVICE RowWindow window() const {
     return RowWindow(windows, team().filter, index, team().first);
@@ -34,12 +30,11 @@ struct Item {
     return RowWindow(windows, team().filter, min(index + parts, items - 1), team().first);
   }
 
+  // With PACKED, each team has made a spectrum of its own.
   template <bool kConjugate>
   LSWM_DEVICE void multiply(Points& x, Complex* spectra, const OwnSkips& skips) const {
-    const u32 filter = team().filter;
-    const float* const own = skips.values + (filter >> skips.piece_levels) * skips.stride + index;
-    const float skip = OWN_SKIPS ? load_global(own) * kInverseSize : 0;
-    SpectrumShare(spectra, filter, team().thread).multiply<kConjugate>(x, skip);
+    SpectrumShare(spectra, PACKED ? team().number() : team().filter, team().thread)
+        .multiply<kConjugate>(x, skips.at(team().filter, index));
   }
 
   // The same item, for use after its `transforms`-th transform. A crowded kernel has no
@@ -47,6 +42,26 @@ struct Item {
   // and adding them keeps the compiler from seeing that it has done this work before.
   LSWM_DEVICE Item after(int transforms) const {
     return {windows, filters, parts, index + (kCrowded ? index >> (31 - transforms) : 0)};
+  }
+
+  // The forward pass, in which filter(item, x) acts on the spectrum. Item `next` is prefetched.
+  template <class Filter>
+  LSWM_DEVICE void convolve(const Gated<ELEMENT>& z, const Output& output, u32 next,
+                            Filter filter) const {
+    Points x;
+    window().prefetch(output.y.gate, team().thread);
+    RowWindow(windows, team().filter, next, team().first).prefetch(z, team().thread);
+    window().load(x, z);
+    team().fft.forward<RowWindow::kReal>(x);
+    filter(after(1), x);
+    after(1).team().fft.inverse(x);
+    output.take(after(2).window(), x);
+  }
+
+  LSWM_DEVICE void convolve(Complex* spectra, const OwnSkips& skips, const Gated<ELEMENT>& z,
+                            const Output& output, u32 items) const {
+    convolve(z, output, min(index + parts, items - 1),
+             [&](const Item& same, Points& x) { same.multiply<false>(x, spectra, skips); });
   }
 };
 

@@ -1,4 +1,4 @@
-// The spectrum of each filter's taps. It carries the 1 / M that the inverse transform leaves out.
+// The spectrum of each filter's taps. Where a block holds one team, it may replace the taps.
 #include "cuda/conv/taps.cuh"
 #include "cuda/conv/team.cuh"
 
@@ -12,8 +12,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Team team(filters);
   Points x;
   Response<RowPlace>(taps, team.filter, team.first).load(x);
-  team.fft.forward<false>(x);
-#pragma unroll
-  for (int j = 0; j < kPoints; ++j) x[j] = x[j] * kInverseSize;
-  SpectrumShare(spectra, team.filter, team.thread).store(x);
+  team.store_spectrum(x, spectra, team.filter);
 }

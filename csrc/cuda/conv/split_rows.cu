@@ -8,13 +8,13 @@
 using namespace lswm;
 using namespace lswm::conv;
 
-using TileWindow = Window<ELEMENT, TilePlace, Framing::FRAMING, SHARED>;
+using TileWindow = Window<TilePlace, Framing::FRAMING, SHARED>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    conv_split_rows(Gated<ELEMENT> own, Gated<ELEMENT> whole, Windows windows, int own_items,
+    conv_split_rows(Gated<ELEMENT> own, Gated<G_ELEMENT> whole, Windows windows, int own_items,
                     float* pieces, i64 filters) {
-  const Tile tile(pieces, filters);
-  Points x;
+  const BlockTile tile(pieces, filters);
+  TilePoints x;
   if (tile.item < own_items) {
     TileWindow(windows, tile.filter, tile.item, tile.first).load<true>(x, own);
   } else {

@@ -7,8 +7,8 @@ using namespace lswm::conv;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     conv_split_taps(Taps taps, float* pieces, i64 filters) {
-  const Tile tile(pieces, filters);
-  Points x;
+  const BlockTile tile(pieces, filters);
+  TilePoints x;
   Response<TilePlace>(taps, tile.filter, tile.first).load(x);
   tile.split<false>(x);
 }

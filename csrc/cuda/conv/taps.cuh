@@ -18,6 +18,24 @@ struct Taps {
   TapRows kernel, reverse, skip;
 };
 
+// The taps as each channel sees them.
+struct ChannelTaps {
+  Taps taps;
+  i64 sharers, skip_sharers;  // the channels that use each row of the kernels, and of the skip
+};
+
+// The weight of the position `lag` before an output, or 0. It leaves out the skip.
+LSWM_DEVICE float tap_at(const Taps& taps, u32 filter, int lag) {
+  const auto read = [filter](const TapRows& rows, int index) {
+    return index < rows.length ? load_global(rows.data + filter * rows.stride + index) : 0.0f;
+  };
+  return lag < 0 ? read(taps.reverse, -1 - lag) : read(taps.kernel, lag);
+}
+
+LSWM_DEVICE float skip_of(const Taps& taps, u32 row) {
+  return taps.skip.length ? load_global(taps.skip.data + row * taps.skip.stride) : 0.0f;
+}
+
 // Place is as for `Window`.
 template <class Place>
 class Response {
@@ -25,9 +43,12 @@ class Response {
 
  public:
   LSWM_DEVICE Response(const Taps& taps, int filter, int first)
+      : Response(taps, filter, filter, first) {}
+
+  LSWM_DEVICE Response(const Taps& taps, int filter, int skip_row, int first)
       : kernel_(taps.kernel.data + filter * taps.kernel.stride + first),
         reverse_(taps.reverse.data + filter * taps.reverse.stride + (kLast - first)),
-        skip_(first == 0 && taps.skip.length ? taps.skip.data + filter * taps.skip.stride
+        skip_(first == 0 && taps.skip.length ? taps.skip.data + skip_row * taps.skip.stride
                                              : nullptr),
         kernel_end_(taps.kernel.length - first),
         reverse_begin_(kLast + 1 - taps.reverse.length - first) {}

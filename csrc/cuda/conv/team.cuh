@@ -45,6 +45,12 @@ class SpectrumShare {
     for (int j = 0; j < kPoints; j += 2) store_global(pair(j), ComplexPair{{x[j], x[j + 1]}});
   }
 
+  // For a spectrum that waits in shared memory. A thread reads only the part that it wrote.
+  LSWM_DEVICE void park(const Points& x) const {
+#pragma unroll
+    for (int j = 0; j < kPoints; j += 2) store_shared(pair(j), ComplexPair{{x[j], x[j + 1]}});
+  }
+
   // With OWN_SKIPS, `skip` is added to every point of this spectrum first.
   template <bool kConjugate>
   LSWM_DEVICE void multiply(Points& x, float skip) const {
@@ -57,6 +63,19 @@ class SpectrumShare {
         x[j + i] = x[j + i] * (kConjugate ? conjugate(factors.at[i]) : factors.at[i]);
       }
     }
+  }
+};
+
+// Where channels share a filter but each has its own skip, the filter's spectrum cannot carry that.
+// A skip's spectrum is a constant, so it is added as the spectra are multiplied.
+struct OwnSkips {
+  const float* values;  // [filter, item]
+  i64 stride;
+  i64 piece_levels;  // in the three-pass form, each of a filter's pieces counts as a filter
+
+  LSWM_DEVICE float at(u32 filter, u32 item) const {
+    return OWN_SKIPS ? load_global(values + (filter >> piece_levels) * stride + item) * kInverseSize
+                     : 0;
   }
 };
 
@@ -78,6 +97,17 @@ struct Team {
         part(blockIdx.x % parts),
         first(RowPlace::first(thread)),
         fft(shared_memory<u8>() + index * RowFft::kSharedBytes, thread) {}
+
+  // The team's number in the grid.
+  LSWM_DEVICE u32 number() const { return blockIdx.x * kTeams + index; }
+
+  // From an impulse response in x. It carries the 1 / M that the inverse transform leaves out.
+  LSWM_DEVICE void store_spectrum(Points& x, Complex* spectra, u32 place) const {
+    fft.forward<false>(x);
+#pragma unroll
+    for (Complex& point : x) point = point * kInverseSize;
+    SpectrumShare(spectra, place, thread).store(x);
+  }
 };
 
 }  // namespace lswm::conv

@@ -12,6 +12,7 @@ enum class Framing {
   kHalf,      // it fills the first M exactly; the rest are zero going in and dropped coming out
   kPadded,    // likewise, but it is shorter than M
   kDocument,  // likewise, for a stretch of the row that a table of documents names
+  kHalves,    // likewise, for each of two stretches of M positions
   kWhole,     // it fills all 2M exactly
   kSliding,   // overlap-save: windows of 2M values, a hop apart, with zeros beyond the row's ends
   kCircular,  // likewise, but the row wraps around
@@ -39,16 +40,17 @@ struct Rows {
 };
 
 // Values are read as rows·gate, and written as rows = value·gate.
-template <class T>
+template <class T, class Gate = T>
 struct Gated {
-  Rows<T> rows, gate;
+  Rows<T> rows;
+  Rows<Gate> gate;
 };
 
 // Place says where a thread's points lie in the window: point j has its real part at
 // first + Place::offset(j), and its imaginary part Place::kHalf further on. Lengths, hops and leads
 // are multiples of Place::kWidth, so that an access is all inside a row or all outside.
 // kShared says that several channels use each filter.
-template <class T, class Place, Framing kFraming, bool kShared>
+template <class Place, Framing kFraming, bool kShared>
 class Window {
  public:
   static constexpr bool kExact = kFraming == Framing::kHalf || kFraming == Framing::kWhole;
@@ -59,7 +61,8 @@ class Window {
 
   LSWM_DEVICE Window(const Windows& windows, u32 filter, u32 item, int first) : hop_(windows.hop) {
     // As in `Team`, adding the top bit keeps the division's reciprocal out of the loop's registers.
-    const u32 per_row = kSlides ? windows.per_row + (item >> 31) : 1;
+    const u32 per_row =
+        kSlides || kFraming == Framing::kHalves ? windows.per_row + (item >> 31) : 1;
     const u32 sharers = kShared ? windows.sharers + (item >> 31) : 1;
     const u32 row = windows.first_row + item / per_row;
     sample_ = row / sharers;
@@ -73,18 +76,39 @@ class Window {
     start_ = origin_ + first;
   }
 
-  // With kOwnOnly, positions that other windows own read as zero.
-  template <bool kOwnOnly = false>
-  LSWM_DEVICE void load(Points& x, const Gated<T>& from) const {
-    from.gate.data ? load<kOwnOnly, true>(x, from) : load<kOwnOnly, false>(x, from);
+  LSWM_DEVICE u32 channel() const { return channel_; }
+
+  // Calls `visit` on each value of x that stands for a position of the window.
+  template <class Visit>
+  LSWM_DEVICE static void each_value(Points& x, Visit visit) {
+#pragma unroll
+    for (Complex& point : x) {
+      visit(point.re);
+      if (!kReal) visit(point.im);
+    }
   }
 
-  // Writes the positions that this window owns.
-  LSWM_DEVICE void store(const Points& x, const Gated<T>& to) const {
-    to.gate.data ? store<true>(x, to) : store<false>(x, to);
+  // With kOwnOnly, positions that other windows own read as zero. With kScales, what is read
+  // multiplies x, rather than replacing it.
+  template <bool kOwnOnly = false, bool kScales = false, class T>
+  LSWM_DEVICE void load(Points& x, const Gated<T>& from) const {
+    from.gate.data ? read_all<kOwnOnly, kScales, true>(x, from)
+                   : read_all<kOwnOnly, kScales, false>(x, from);
+  }
+
+  // Writes the positions that this window owns. `map` acts on each value before its gate.
+  template <class T, class Gate, class Map>
+  LSWM_DEVICE void store(const Points& x, const Gated<T, Gate>& to, Map map) const {
+    to.gate.data ? write_all<true>(x, to, map) : write_all<false>(x, to, map);
+  }
+
+  template <class T, class Gate>
+  LSWM_DEVICE void store(const Points& x, const Gated<T, Gate>& to) const {
+    store(x, to, [](float value) { return value; });
   }
 
   // Starts the window on its way from DRAM to L2. The team's threads take equal stretches.
+  template <class T>
   LSWM_DEVICE void prefetch(const Rows<T>& rows, int thread) const {
     constexpr int kStretch = kHalves * kPoints, kFetched = 64 / sizeof(T);
 #pragma unroll
@@ -94,12 +118,14 @@ class Window {
     }
   }
 
+  template <class T>
   LSWM_DEVICE void prefetch(const Gated<T>& source, int thread) const {
     prefetch(source.rows, thread);
     prefetch(source.gate, thread);
   }
 
  private:
+  template <class T>
   using Access = Packed<T, kWidth>;
 
   // 0 ≤ value < limit
@@ -110,11 +136,13 @@ class Window {
   }
 
   // In bytes, so that the compiler adds a position to the finished address in one instruction.
+  template <class T>
   LSWM_DEVICE T* row(const Rows<T>& rows) const {
     const u64 index = sample_ * rows.sample_stride + channel_ * rows.channel_stride;
     return reinterpret_cast<T*>(reinterpret_cast<u64>(rows.data) + index * sizeof(T));
   }
 
+  template <class T>
   LSWM_DEVICE int end(const Rows<T>& rows) const {
     const int length = rows.length;
     return kFraming == Framing::kDocument ? min(document_end_, length) : length;
@@ -126,8 +154,8 @@ class Window {
     return below(own_begin_ + count - 1 - start_ - offset, count);
   }
 
-  template <bool kOwnOnly>
-  LSWM_DEVICE Access read(const T* row, int offset, int length) const {
+  template <bool kOwnOnly, class T>
+  LSWM_DEVICE Access<T> read(const T* row, int offset, int length) const {
     u32 position = start_ + offset;
     const T* from = row + start_ + offset;
     if constexpr (kFraming == Framing::kCircular && !kOwnOnly) {
@@ -137,11 +165,11 @@ class Window {
       from = row + position;
     }
     const bool inside = kSlides && !kOwnOnly ? below(position, length) : owns(offset, length);
-    return inside ? load_global(reinterpret_cast<const Access*>(from)) : Access{};
+    return inside ? load_global(reinterpret_cast<const Access<T>*>(from)) : Access<T>{};
   }
 
-  template <bool kOwnOnly, bool kGated>
-  LSWM_DEVICE void load(Points& x, const Gated<T>& from) const {
+  template <bool kOwnOnly, bool kScales, bool kGated, class T>
+  LSWM_DEVICE void read_all(Points& x, const Gated<T>& from) const {
     const T *const rows = row(from.rows), *const gates = row(from.gate);
     const int length = end(kGated ? from.gate : from.rows);
 #pragma unroll
@@ -150,39 +178,42 @@ class Window {
       if (half && kGated && kPoints / kWidth == 32) __syncwarp();
 #pragma unroll
       for (int j = 0; j < kPoints; j += kWidth) {
-        const Access values = read<kOwnOnly>(rows, offset(half, j), length);
-        const Access gate = kGated ? read<kOwnOnly>(gates, offset(half, j), length) : Access{};
+        const auto values = read<kOwnOnly>(rows, offset(half, j), length);
+        const auto gate = kGated ? read<kOwnOnly>(gates, offset(half, j), length) : Access<T>{};
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          (half ? x[j + i].im : x[j + i].re) = kGated ? values[i] * gate[i] : values[i];
+          float& held = half ? x[j + i].im : x[j + i].re;
+          const float value = kGated ? values[i] * gate[i] : values[i];
+          held = kScales ? held * value : value;
         }
       }
     }
   }
 
-  template <bool kGated>
-  LSWM_DEVICE void store(const Points& x, const Gated<T>& to) const {
+  template <bool kGated, class T, class Gate, class Map>
+  LSWM_DEVICE void write_all(const Points& x, const Gated<T, Gate>& to, Map map) const {
     T* const rows = row(to.rows) + start_;
-    const T* const gates = row(to.gate);
+    const Gate* const gates = row(to.gate);
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       // Loads first: the compiler may not move one above a store that could alias it.
-      Access gate[kPoints / kWidth];
+      Access<Gate> gate[kPoints / kWidth];
 #pragma unroll
       for (int j = 0; j < kPoints; j += kWidth) {
-        gate[j / kWidth] = kGated ? read<true>(gates, offset(half, j), end(to.gate)) : Access{};
+        gate[j / kWidth] =
+            kGated ? read<true>(gates, offset(half, j), end(to.gate)) : Access<Gate>{};
       }
 #pragma unroll
       for (int j = 0; j < kPoints; j += kWidth) {
         float values[kWidth];
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          values[i] = half ? x[j + i].im : x[j + i].re;
+          values[i] = map(half ? x[j + i].im : x[j + i].re);
           if (kGated) values[i] *= gate[j / kWidth][i];
         }
-        const Access rounded = Access::from(values);
+        const auto rounded = Access<T>::from(values);
         if (owns(offset(half, j), end(to.rows))) {
-          store_global(reinterpret_cast<Access*>(rows + offset(half, j)), rounded);
+          store_global(reinterpret_cast<Access<T>*>(rows + offset(half, j)), rounded);
         }
       }
     }

@@ -4,7 +4,7 @@ Shapes: B samples, H channels, L positions and G filters; all are at least 1, an
 Channel h uses filter h // (H / G).
 
     u, gates, y, and their gradients   [B, H, L]    one dtype
-    resets                             [B, L]       bool, best on the CPU; never with `circular`
+    resets                             [B, L]       bool, on any device; never with `circular`
     kernel and its gradient            [G, K]       1 ≤ K ≤ L
     reverse_kernel and its gradient    [G, R]       1 ≤ R < L; if circular, K + R ≤ L
     skip and its gradient              [H] or [G]

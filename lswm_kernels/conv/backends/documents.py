@@ -8,10 +8,11 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lswm_kernels._core.lengths import upload
+from lswm_kernels._core.lengths import refuse_capture, upload
 from lswm_kernels.conv.backends.contract import Call, Gradients
 
 SMALLEST_BUCKET = 64  # by default: the CUDA kernels have no smaller transform
@@ -21,27 +22,46 @@ class Bucket(NamedTuple):
     """The documents of more than size / 2 and up to `size` positions."""
 
     size: int
-    documents: Tensor  # [count, 3], on the CPU: each one's sample, first position and end
+    documents: np.ndarray  # [count, 3]: each one's sample, first position and end
 
 
 def buckets(call: Call, smallest: int = SMALLEST_BUCKET) -> Iterator[tuple[Bucket, Call]]:
     """Each bucket, with the call cut down to the taps that fit its size."""
     assert call.resets is not None
-    length = call.u.shape[2]
-    starts = call.resets.to("cpu", copy=True)
-    starts[:, 0] = True
-    samples, begins = starts.nonzero().unbind(1)
-    ends = (begins.roll(-1) - 1) % length + 1  # the next row's first document begins at 0
-    _, log_sizes = torch.frexp((ends - begins - 1).clamp(min=smallest - 1).double())
-    documents = torch.stack([samples, begins, ends], 1)
-    for log_size in log_sizes.unique().tolist():
-        size, reverse = 1 << log_size, call.reverse_kernel
+    refuse_capture_of_resets(call.u.device)
+    for bucket in _sorted(call.resets.cpu(), smallest):
+        size, reverse = bucket.size, call.reverse_kernel
         cut = call._replace(
             kernel=call.kernel[:, :size],
             reverse_kernel=None if reverse is None else reverse[:, : size - 1],
             resets=None,
         )
-        yield Bucket(size, documents[log_sizes == log_size]), cut
+        yield bucket, cut
+
+
+def refuse_capture_of_resets(device: torch.device) -> None:
+    refuse_capture(
+        device,
+        "the host reads `resets`, so every replay would use the same documents. The "
+        '"cuda" backend reads resets that are on the GPU there, in rows of up to 16,384. Or use '
+        'torch.compile(mode="reduce-overhead"), which captures all the rest',
+    )
+
+
+def _sorted(resets: Tensor, smallest: int) -> tuple[Bucket, ...]:
+    """Every layer of a model has the same `resets`, in both directions, so they share one sort."""
+    return _sorted_once(resets.contiguous().numpy().tobytes(), resets.shape[1], smallest)
+
+
+@functools.lru_cache(maxsize=4)
+def _sorted_once(resets: bytes, length: int, smallest: int) -> tuple[Bucket, ...]:
+    starts = np.frombuffer(resets, np.uint8).reshape(-1, length) != 0
+    starts[:, 0] = True
+    samples, begins = starts.nonzero()
+    ends = (np.roll(begins, -1) - 1) % length + 1  # the next row's first document begins at 0
+    _, log_sizes = np.frexp(np.maximum(ends - begins, smallest) - 1)
+    table = np.stack([samples, begins, ends], 1)
+    return tuple(Bucket(1 << int(log), table[log_sizes == log]) for log in np.unique(log_sizes))
 
 
 def buckets_with_gradients(
@@ -67,7 +87,7 @@ class Unpacked:
     """A bucket's documents as samples of their own, [documents, H, size], padded with zeros."""
 
     def __init__(self, bucket: Bucket, u: Tensor) -> None:
-        samples, begins, ends = bucket.documents.unbind(1)
+        samples, begins, ends = torch.from_numpy(bucket.documents).unbind(1)
         inside = torch.arange(bucket.size, device="cpu") < (ends - begins)[:, None]
         document, offset = inside.nonzero().unbind(1)
         places = torch.stack([document, offset, samples[document], begins[document] + offset])

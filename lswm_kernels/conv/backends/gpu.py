@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lswm_kernels._core import dispatch
-from lswm_kernels.conv.backends import cuda, torch_fft, unfused
-from lswm_kernels.conv.backends.contract import Call, Gradients
+from lswm_kernels.conv.backends import cuda, torch_fft
+from lswm_kernels.conv.backends.contract import Call, Gradients, is_channel_last
 from lswm_kernels.runtime import devices
 
 
@@ -19,13 +19,9 @@ class OnGpu(NamedTuple):
     names: tuple[str, ...]
 
     def forward(self, call: Call, y: Tensor) -> None:
-        if unfused.is_needed(call):
-            return unfused.forward(self.forward, call, y)
         dispatch.run_on_gpu(_Task("forward", call, y), self.names)
 
     def backward(self, call: Call, dy: Tensor, gradients: Gradients) -> None:
-        if unfused.is_needed(call):
-            return unfused.backward(self, call, dy, gradients)
         dispatch.run_on_gpu(_Task("backward", call, dy, gradients), self.names)
 
 
@@ -37,6 +33,7 @@ class _Problem(NamedTuple):
     reverse_taps: int
     circular: bool
     packed: bool
+    channel_last: bool
     limits: devices.GpuLimits
 
     def __str__(self) -> str:
@@ -48,7 +45,8 @@ class _Problem(NamedTuple):
             f"kernel {[*self.kernel]}",
         ]
         facts += [f"{self.reverse_taps} reverse taps"] * bool(self.reverse_taps)
-        return ", ".join(facts + ["circular"] * self.circular + ["packed"] * self.packed)
+        facts += ["circular"] * self.circular + ["packed"] * self.packed
+        return ", ".join(facts + ["channel-last"] * self.channel_last)
 
 
 class _Task:
@@ -66,6 +64,7 @@ class _Task:
             call.lookahead,
             call.circular,
             packed=call.resets is not None,
+            channel_last=is_channel_last(call.u),
             limits=devices.limits_of(self.device),
         )
 

@@ -14,7 +14,7 @@ from lswm_kernels._core.decoder_weights import reading
 from lswm_kernels._core.lengths import checked_lengths
 from lswm_kernels._core.tensors import without_autocast
 from lswm_kernels.conv import backends, migrations
-from lswm_kernels.conv.functional import checked_resets
+from lswm_kernels.conv.functional import check_resets
 from lswm_kernels.conv.layers.butterfly import Butterfly
 from lswm_kernels.conv.layers.cache import FOREIGN_CACHE, ConvCache, Origin, checked_origin
 from lswm_kernels.conv.layers.convolution import Convolution, Run
@@ -72,7 +72,7 @@ class ConvLayer(WithConstants):
         """
         lengths = self._checked(x, "B", lengths, rate)
         if resets is not None:
-            resets = checked_resets(resets, x.shape[0], x.shape[1], x.device)
+            check_resets(resets, x.shape[0], x.shape[1])
         return self._padded_formula(x, Run(self.backend, rate, lengths, resets))
 
     def prefill(

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from lswm_kernels._core.tensors import widened
 from lswm_kernels.conv import migrations
+from lswm_kernels.conv.backends.documents import refuse_capture_of_resets
 from lswm_kernels.conv.reference import documents, for_each_channel
 
 RADIX = 16
@@ -39,11 +40,12 @@ class Butterfly(nn.Module):
         if resets is None:
             return self.convolve(z, kernel, reverse_kernel)
         # A learned transform depends on where its input starts, so each document goes alone.
+        refuse_capture_of_resets(z.device)
         rows = [
             torch.cat(
                 [self.convolve(part, kernel, reverse_kernel) for part in documents(row, starts)], 2
             )
-            for row, starts in zip(z.split(1), resets, strict=True)
+            for row, starts in zip(z.split(1), resets.cpu(), strict=True)
         ]
         return torch.cat(rows)
 

@@ -25,11 +25,10 @@ FRAMINGS = {
 }
 
 
-def call(limits, log_size, framing="exact", dtype=torch.bfloat16, sharers=1):
+def call(limits, log_size, framing="exact", dtype=torch.bfloat16, sharers=1, activation=None):
     length, taps, circular = FRAMINGS[framing](2**log_size)
-    return kernels(
-        limits, (1, sharers, length), taps, dtype, circular, sharers, framing == "packed"
-    )
+    options = dtype, circular, sharers, framing == "packed"
+    return kernels(limits, (1, sharers, length), taps, *options, activation=activation)
 
 
 def assert_no_spills(launched, limits):
@@ -60,8 +59,31 @@ def test_crowded_kernels_for_the_other_targets(limits, log_size, framing, dtype)
     assert_no_spills(call(limits, log_size, framing, dtype), limits)
 
 
-def test_documents_with_shared_filters_where_registers_are_scarce():
-    assert_no_spills(call(H100, 12, "packed", sharers=2), H100)
+def test_documents_where_registers_are_scarce():
+    launched = call(H100, 12, "packed", activation="silu")
+    assert_no_spills([x for x in launched if dict(x.defines).get("LOG_SIZE", 12) == 12], H100)
+
+
+@each_gpu
+def test_the_direct_sums(limits):
+    launched = kernels(limits, (8, 64, 2048), 4, activation="silu", channel_last=True)
+    assert_no_spills(launched, limits)
+
+
+@pytest.mark.exhaustive
+@each_gpu
+@pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
+@pytest.mark.parametrize("activation", [None, "silu", "gelu"])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("channel_last", [False, True])
+@pytest.mark.parametrize("shape", [(1, 64, 2048), (1, 63, 2047)], ids=["vectors", "odd"])
+@pytest.mark.parametrize(("taps", "reverse"), [(4, 0), (7, 0), (9, 7), (32, 0)])
+def test_every_direct_sum(limits, taps, reverse, shape, channel_last, packed, activation, dtype):
+    options = {"reverse": reverse, "activation": activation, "channel_last": channel_last}
+    if limits.shared_memory < 2**17 and dtype == torch.float32 and taps == 32:
+        taps = 16  # no longer filter fits
+    launched = kernels(limits, shape, taps, dtype, packed=packed, **options, plan="direct")
+    assert_no_spills(launched, limits)
 
 
 @pytest.mark.exhaustive
@@ -69,9 +91,10 @@ def test_documents_with_shared_filters_where_registers_are_scarce():
 @pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
 @pytest.mark.parametrize("framing", FRAMINGS)
 @pytest.mark.parametrize("sharers", [1, 2])
+@pytest.mark.parametrize("activation", [None, "silu", "gelu"])
 @pytest.mark.parametrize("log_size", range(6, 23))
-def test_every_specialisation(limits, log_size, framing, dtype, sharers):
-    assert_no_spills(call(limits, log_size, framing, dtype, sharers), limits)
+def test_every_specialisation(limits, log_size, activation, framing, dtype, sharers):
+    assert_no_spills(call(limits, log_size, framing, dtype, sharers, activation), limits)
 
 
 @pytest.mark.parametrize(("name", "most", "barriers"), [("forward", 105, 2), ("backward", 225, 6)])

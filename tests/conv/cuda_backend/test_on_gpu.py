@@ -1,5 +1,7 @@
 """What only a real GPU can show."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def test_each_size(log_size, dtype):
 def run(problem):
     """y and the gradients, with nothing that waits for the device."""
     leaves = {name: x.detach().requires_grad_() for name, x in problem.inputs.items()}
-    y = fft_conv(**leaves, backend="cuda")
+    y = fft_conv(**leaves, resets=problem.resets, backend="cuda")
     gradients = torch.autograd.grad(y, list(leaves.values()), problem.dy)
     return dict(zip(("y", *leaves), (y, *gradients), strict=True))
 
@@ -51,6 +53,21 @@ def test_graph_capture_from_the_first_call(length):
     static.dy.copy_(problem.dy)
     graph.replay()
     assert_accurate(results, problem.exact())
+
+
+@pytest.mark.parametrize("taps", [4, 300])
+def test_a_graph_follows_new_documents(taps):
+    problem, graph = random_problem(2, 64, 300, taps), torch.cuda.CUDAGraph()
+    resets = torch.zeros(2, 300, dtype=torch.bool, device="cuda")
+    static = replace(problem.map(torch.Tensor.cuda), resets=resets)
+    run(static)
+    with torch.cuda.graph(graph):
+        results = run(static)
+    for cut in (5, 150, 290):
+        packed = problem.packed([cut, 300 - cut], [300])
+        resets.copy_(packed.resets)
+        graph.replay()
+        assert_accurate(results, packed.exact())
 
 
 def test_reduce_overhead_follows_new_documents():

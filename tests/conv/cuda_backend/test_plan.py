@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lswm_kernels.conv.backends.cuda.arguments import SplitRows
-from lswm_kernels.conv.backends.cuda.plan import MAX_LENGTH, Problem, make_plan
+from lswm_kernels.conv.backends.cuda.arguments import Pipeline, SplitRows
+from lswm_kernels.conv.backends.cuda.plan import MAX_LENGTH, Form, Problem, make_plan
 from tests.conv.cuda_backend.dry_run import kernels, launches
 from tests.harness.targets import H100, NVIDIA, RTX_4090
 
@@ -34,7 +34,9 @@ def test_windows_cover_the_row_and_hold_all_that_it_reads(problem, limits):
     assert (per_row - 1) * hop < length <= per_row * hop
     before, after = problem.lookbehind, problem.lookahead
     before, after = (after, before) if problem.backward else (before, after)
-    if plan.owns_whole_rows and lead == 0:
+    if plan.form == Form.HALVES:
+        assert not problem.circular and not problem.backward and (per_row, hop) == (2, size // 2)
+    elif plan.owns_whole_rows and lead == 0:
         assert not problem.circular and length + max(before, after) <= size
     else:
         assert before <= lead and lead + hop + after <= size and hop % 2 == lead % 2 == 0
@@ -51,10 +53,9 @@ def test_rows_that_fit_on_chip_take_one_launch_each_way(length):
 
 @pytest.mark.parametrize(("taps", "most"), [(3, 2**11), (128, 2**11), (4096, 2**14)])
 def test_short_kernels_take_small_transforms(taps, most):
-    assert {
-        2 ** dict(k.defines)["LOG_SIZE"] <= most for k in kernels(H100, (4, 64, 2**22), taps)
-    } == {True}
-    assert "conv_split_rows" not in {kernel.name for kernel in kernels(H100, (4, 64, 2**22), taps)}
+    launched = kernels(H100, (64, 4, 2**22), taps)  # too few channels for the direct sums
+    assert "conv_split_rows" not in {kernel.name for kernel in launched}
+    assert {2 ** dict(kernel.defines)["LOG_SIZE"] <= most for kernel in launched} == {True}
 
 
 def test_short_rows_share_a_block():
@@ -97,11 +98,26 @@ def test_huge_calls_stay_within_scratch_and_grid_limits(limits, shape, taps):
 @each_gpu
 @pytest.mark.parametrize("shape", [(8, 48, 2**15), (1, 96, 2**17), (33, 2, 2**18)], ids=str)
 def test_the_three_pass_form_keeps_its_pieces_in_l2(limits, shape):
-    splits = [SplitRows(*x) for k, _, x in launches(limits, shape) if k.name == "conv_split_rows"]
+    made = launches(limits, shape, plan=f"fft{2 * shape[2]}")
+    splits = [SplitRows(*x) for kernel, _, x in made if kernel.name == "conv_split_rows"]
     assert max(split.pieces.nbytes for split in splits) <= 0.75 * limits.l2_cache
     # Every row is split once forward and twice backward, in rounds that fill much of L2.
     assert sum(split.pieces.nbytes for split in splits) == 3 * 8 * math.prod(shape)
     assert len(splits) <= 2 + 3 * 8 * math.prod(shape) / (0.4 * limits.l2_cache)
+
+
+@each_gpu
+@pytest.mark.parametrize("shape", [(8, 48, 2**16), (1, 256, 2**20)], ids=str)
+def test_a_long_forward_takes_three_launches_for_each_group_of_filters(limits, shape):
+    made = launches(limits, shape, directions=[False])
+    rings = [Pipeline(*x).ring for kernel, _, x in made if kernel.name == "conv_pipeline"]
+    names = [kernel.name for kernel, _, _ in made]
+    assert names == ["conv_split_taps", "conv_spectrum", "conv_pipeline"] * len(rings)
+    assert 0 < len(rings) <= math.ceil(shape[1] * shape[2] / (20 * 2**20))
+    # A split must come after the merge whose slot it takes.
+    assert all(
+        ring.slots > 2 * ring.lag and ring.pieces.nbytes <= limits.l2_cache for ring in rings
+    )
 
 
 def test_a_shared_filter_is_transformed_once():

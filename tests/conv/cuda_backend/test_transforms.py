@@ -5,7 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.conv.problems import ROWS, Backend, random_problem
+from lswm_kernels import fft_conv
+from lswm_kernels.conv.backends.cuda import kernels, plan
+from tests.conv.problems import ROWS, Backend, assert_accurate, random_problem
+from tests.harness.executor.parser import ExecutionError
 from tests.harness.gpu import emulate
 from tests.harness.targets import H100, RTX_4090
 
@@ -26,8 +29,8 @@ def check_emulated(problem, limits=H100, multiprocessors=1, **options):
     return [kernel for kernel, _ in emulator.launches]
 
 
-def defined(kernels, name, macro):
-    return {dict(kernel.defines)[macro] for kernel in kernels if kernel.name == f"conv_{name}"}
+def defined(launched, name, macro):
+    return {dict(kernel.defines)[macro] for kernel in launched if kernel.name == f"conv_{name}"}
 
 
 @pytest.mark.emulated
@@ -37,9 +40,9 @@ def test_each_size_on_chip(log_size):
     problem = random_problem(
         3 if log_size > 11 else 17, 2, length, reverse=length, dtype=torch.bfloat16
     )
-    kernels = check_emulated(problem.without("skip"))
+    launched = check_emulated(problem.without("skip"))
     for name in ("forward", "backward"):
-        assert defined(kernels, name, "LOG_SIZE") == {log_size}
+        assert defined(launched, name, "LOG_SIZE") == {log_size}
 
 
 @pytest.mark.emulated
@@ -63,10 +66,10 @@ def test_either_side_of_each_size(length):
 )
 def test_each_size_in_three_passes(log_size):
     length = 2**log_size
-    kernels = check_emulated(random_problem(1, 1, length, reverse=length).without("skip"))
+    launched = check_emulated(random_problem(1, 1, length, reverse=length).without("skip"))
     (levels,), (inner,) = (
-        defined(kernels, "split_rows", "LEVELS"),
-        defined(kernels, "backward", "LOG_SIZE"),
+        defined(launched, "split_rows", "LEVELS"),
+        defined(launched, "backward", "LOG_SIZE"),
     )
     assert levels + inner == log_size
 
@@ -77,8 +80,8 @@ def test_99_kb_of_shared_memory(log_size):
     problem = random_problem(
         2 if log_size < 22 else 1, 1, 2**log_size, dtype=torch.bfloat16
     ).without("skip")
-    kernels = check_emulated(problem, RTX_4090)
-    assert any(dict(kernel.defines)["BY_PLANES"] for kernel in kernels)
+    launched = check_emulated(problem, RTX_4090)
+    assert any(dict(kernel.defines)["BY_PLANES"] for kernel in launched)
 
 
 @pytest.mark.parametrize(
@@ -101,9 +104,80 @@ def test_one_gradient_alone_across_warps(cuda, batch, length, wanted):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(("cached_rows", "forwards"), [(1, 6), (4, 2)])
-def test_cuda_takes_rows_and_filters_in_groups(cached_rows, forwards):
+def test_cuda_takes_rows_and_filters_in_groups(monkeypatch, cached_rows, forwards):
     """Three filters have two rows each, once the short document is set aside."""
+    monkeypatch.setattr(plan, "MOST_PIPELINE_LEVELS", 0)  # as for rows above a million
     problem = random_problem(1, 6, 2**15).shared(3).packed([7, 2**15 - 7])
     limits = replace(H100, l2_cache=cached_rows * 2**18 * 4 // 3 + 1)
-    kernels = check_emulated(problem, limits, multiprocessors=1 if cached_rows == 1 else 4)
-    assert sum(kernel.name == "conv_forward" for kernel in kernels) == forwards + 1
+    launched = check_emulated(problem, limits, multiprocessors=1 if cached_rows == 1 else 4)
+    assert sum(kernel.name == "conv_forward" for kernel in launched) == forwards + 1
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("length", "taps", "activation"),
+    [
+        (2**15, 2**15, None),
+        exhaustive(2**15 - 4097, 20_000, "silu"),
+        exhaustive(2**14 + 2, 2**14 + 1, "gelu"),
+    ],
+)
+def test_cuda_keeps_rows_of_two_halves_on_chip(monkeypatch, length, taps, activation):
+    monkeypatch.setenv("LSWM_KERNELS_PLAN", "fft_conv:cuda:halves32768")
+    problem = random_problem(1, 2, length, taps).shared(1)
+    problem = problem.activated(activation) if activation else problem
+    assert check_forward(problem) == ["conv_half_spectra", "conv_halves"]
+
+
+def check_forward(problem, multiprocessors=1):
+    """Returns the names of the kernels launched."""
+    inputs = {"circular": problem.circular, "activation": problem.activation, **problem.inputs}
+    limits = replace(H100, multiprocessors=multiprocessors)
+    with emulate(limits, count_bank_conflicts=True) as emulator:
+        assert_accurate({"y": fft_conv(**inputs, backend="cuda")}, problem.exact())
+    assert emulator.bank_conflicts == {}
+    return [kernel.name for kernel, _ in emulator.launches]
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("waits", [True, False])
+def test_cuda_pipeline_orders_blocks_that_run_at_once(monkeypatch, waits):
+    """The executor runs blocks together only in a cooperative launch. Six jobs share four slots."""
+    pipeline = kernels.pipeline
+
+    def together(*arguments):
+        kernel = pipeline(*arguments)
+        defines = dict(kernel.defines) | {"RESIDENT_BLOCKS": 1}
+        return replace(kernel, cooperative=True, defines=tuple(defines.items()))
+
+    monkeypatch.setattr(kernels, "pipeline", together)
+    monkeypatch.setenv("LSWM_KERNELS_PLAN", "fft_conv:cuda:pipeline65536")
+    problem = random_problem(3, 2, 2**15).shared(1)
+    if waits:
+        assert check_forward(problem, multiprocessors=5)[2:] == ["conv_pipeline"]
+        return
+    unordered = emulate(edit=lambda ptx: ptx.replace("red.release.gpu", "red.relaxed.gpu"))
+    with unordered, pytest.raises(ExecutionError, match="race"):
+        fft_conv(**problem.inputs, backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("length", "taps", "circular", "activation"),
+    [
+        exhaustive(2**15, None, False, "silu"),
+        exhaustive(2**16 + 1, None, False, None),
+        exhaustive(30_000, 29_000, True, "gelu"),
+        exhaustive(100_001, 31_000, False, "silu"),
+    ],
+)
+def test_three_passes_with_a_bias(cuda, length, taps, circular, activation):
+    problem = random_problem(1, 1, length, taps, circular=circular).without("skip")
+    problem.activated(activation).check(cuda)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.emulated
+@pytest.mark.parametrize("log_size", range(6, FIRST_THREE_PASS))
+def test_cuda_activation_at_each_size_on_chip(log_size):
+    problem = random_problem(3, 2, 2**log_size, dtype=torch.bfloat16).activated("gelu")
+    assert len(check_emulated(problem)) == 5

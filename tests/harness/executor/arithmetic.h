@@ -47,6 +47,7 @@ inline Behaviour float_arithmetic(Opcode& op, Type t) {
   if (name == "max") return FLOAT(std::fmax(a, b));
   if (!op.take("approx") || !op.take("ftz")) return {};
   if (name == "sqrt") return FLOAT(std::sqrt(flushed(a)));
+  if (name == "ex2") return FLOAT(flushed(std::exp2(a)));
   if (name == "rcp") return FLOAT(flushed(1 / flushed(a)));
   if (name == "div") return FLOAT(flushed(flushed(a) * flushed(1 / flushed(b))));
   return {};

@@ -1,33 +1,29 @@
-"""Takes a call through the kernels in groups of filters and rows, which bounds the scratch."""
+"""The CUDA kernels. A call takes the direct sums, or else transforms.
+
+`packed` launches the transforms for documents that the device sorts, and `schedule` all others.
+"""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lswm_kernels._core.lengths import upload
-from lswm_kernels.conv.backends import documents
-from lswm_kernels.conv.backends.contract import Call, Gradients
-from lswm_kernels.conv.backends.cuda import trial
-from lswm_kernels.conv.backends.cuda.arguments import Gated, OwnSkips, Rows, TapRows, Taps
-from lswm_kernels.conv.backends.cuda.kernels import RowFormat
-from lswm_kernels.conv.backends.cuda.on_chip import BackwardRows, Group, OnChip
-from lswm_kernels.conv.backends.cuda.plan import MAX_LENGTH, Problem, make_plan, ranked_plans
-from lswm_kernels.conv.backends.cuda.three_pass import ThreePass
-from lswm_kernels.runtime import cuda, devices, self_test
+from lswm_kernels.conv.backends.contract import Call, Gradients, is_channel_last
+from lswm_kernels.conv.backends.cuda import direct, packed, schedule
+from lswm_kernels.conv.backends.cuda.arguments import BackwardRows, Gated, Output, Rows, bias_of
+from lswm_kernels.conv.backends.cuda.plan import (
+    ESTIMATED,
+    MAX_LENGTH,
+    Choice,
+    Problem,
+    ranked_plans,
+)
+from lswm_kernels.runtime import cuda, devices
 
-
-class Choice(NamedTuple):
-    """What overrides the estimate."""
-
-    log_size: int | None = None
-    multiprocessors: int | None = None  # to plan for; on fewer, each block takes more rows
-
-
-ESTIMATED = Choice()
+DIRECT, DOCUMENTS = "direct", "documents"  # the plans that `ranked_plans` does not name
+# In instructions for each output, as `Plan.cost` counts them. A document fills about three
+# quarters of its transform, and the transforms need a copy of a channel-last u.
+_DOCUMENT_COST, _COPY_COST = 150, 56
 
 
 def unsupported(device: torch.device, dtype: torch.dtype, length: int) -> str | None:
@@ -40,27 +36,57 @@ def unsupported(device: torch.device, dtype: torch.dtype, length: int) -> str | 
     return None
 
 
+def finds_documents(samples: int, length: int, taps: int) -> bool:
+    """Whether the kernels read `resets` themselves, given this many taps in both kernels."""
+    return packed.takes(samples, length) or (length <= MAX_LENGTH and taps <= direct.ALWAYS_FITS)
+
+
 def plans(call: Call, backward: bool) -> dict[str, Choice]:
-    """By the positions that a transform holds. A document's own length sets its transform."""
-    if call.resets is not None:
-        return {"documents": ESTIMATED}
-    return _choices(_problem(call, None, backward), devices.limits_of(call.u.device))
+    u, problem = call.u, schedule.problem_of(call, None, backward)
+    facts = u.shape, u.dtype, is_channel_last(u), call.resets is not None
+    return _choices(problem, *facts, devices.limits_of(u.device))
 
 
 @functools.lru_cache(maxsize=4096)
-def _choices(problem: Problem, limits: devices.GpuLimits) -> dict[str, Choice]:
-    return {f"fft{2 << log_size}": Choice(log_size) for log_size in ranked_plans(problem, limits)}
+def _choices(
+    problem: Problem,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    channel_last: bool,
+    has_resets: bool,
+    limits: devices.GpuLimits,
+) -> dict[str, Choice]:
+    costs: dict[str, float] = {DOCUMENTS: _DOCUMENT_COST * shape.numel()}
+    if not has_resets:
+        costs = {name: plan.cost for name, plan in ranked_plans(problem, limits).items()}
+    if (cost := direct.cost(problem, shape, dtype, limits)) is not None:
+        costs[DIRECT] = cost - _COPY_COST * shape.numel() * channel_last
+        taps = problem.lookbehind + 1 + problem.lookahead
+        if has_resets and not packed.takes(shape[0], shape[2]) and taps <= direct.ALWAYS_FITS:
+            del costs[DOCUMENTS]  # the host would have to sort them
+    return {name: Choice(name) for name in sorted(costs, key=costs.__getitem__)}
 
 
 def forward(call: Call, y: Tensor, choice: Choice = ESTIMATED) -> None:
+    if (choice.name or next(iter(plans(call, backward=False)))) == DIRECT:
+        return direct.forward(call, y, choice)
     z = Gated(Rows.of(call.u), Rows.of(call.pre_gate))
-    output = Gated(Rows.of(y), Rows.of(call.post_gate))
-    for bucket, cut in [(None, call)] if call.resets is None else documents.buckets(call):
-        _forward(Schedule(cut, bucket, (z, output), choice, backward=False), z, output)
+    output = Output(Gated(Rows.of(y), Rows.of(call.post_gate)), bias_of(call))
+    (packed if _sorts_on_device(call, choice) else schedule).forward(call, z, output, choice)
 
 
 def backward(call: Call, dy: Tensor, gradients: Gradients, choice: Choice = ESTIMATED) -> None:
-    # The kernels write along rows, so a channel-last gradient is written elsewhere and copied.
+    if (choice.name or next(iter(plans(call, backward=True)))) == DIRECT:
+        return direct.backward(call, dy, gradients, choice)
+    if call.bias is not None and call.activation is None and not gradients.needs_output:
+        # The other gradients are those of a call with no bias.
+        if gradients.bias is not None:
+            g = dy if call.post_gate is None else dy.float() * call.post_gate
+            torch.sum(g, (0, 2), dtype=torch.float32, out=gradients.bias)
+        call, gradients = call._replace(bias=None), gradients._replace(bias=None)
+        if not gradients.needs_g:
+            return
+    # The transforms write along rows, so a channel-last gradient is written elsewhere and copied.
     staged = {
         name: rows.new_empty(rows.shape)
         for name, rows in zip(Gradients._fields, gradients, strict=True)
@@ -74,131 +100,14 @@ def backward(call: Call, dy: Tensor, gradients: Gradients, choice: Choice = ESTI
         output=Gated(Rows.of(wanted.post_gate), dy_rows),
         du=Gated(Rows.of(wanted.u), pre_gate),
         dpre_gate=Gated(Rows.of(wanted.pre_gate), u),
+        bias=bias_of(call),
     )
-    if call.resets is None:
-        _backward(Schedule(call, None, rows, choice, backward=True), rows, wanted)
-    else:
-        for bucket, cut, shares in documents.buckets_with_gradients(call, wanted):
-            _backward(Schedule(cut, bucket, rows, choice, backward=True), rows, shares)
+    (packed if _sorts_on_device(call, choice) else schedule).backward(call, rows, wanted, choice)
     for name, result in staged.items():
         getattr(gradients, name).copy_(result)
 
 
-def _forward(schedule: "Schedule", z: Gated, y: Gated) -> None:
-    for filters, form in schedule.filter_groups():
-        f = form.spectrum(schedule.taps(schedule.call, filters))
-        for group in schedule.row_groups(filters, with_skips=True):
-            form.forward(f, group, z, y)
-
-
-def _backward(schedule: "Schedule", rows: BackwardRows, gradients: Gradients) -> None:
-    call = schedule.call
-    if gradients.needs_output and not schedule.plan.owns_whole_rows:
-        # f ∗ z reads beyond a window's own positions, which df must not count.
-        _forward(Schedule(call, None, rows, ESTIMATED, backward=False), rows.z, rows.output)
-        rows, gradients = rows._replace(output=Gated()), gradients._replace(post_gate=None)
-        if not gradients.needs_g:
-            return
-    own_dskip = gradients.skip if schedule.own_skips else None
-    for filters, form in schedule.filter_groups():
-        f = form.spectrum(schedule.taps(call, filters)) if gradients.needs_f else None
-        df, overlaps = None, []
-        for group in schedule.row_groups(filters, with_skips=f is not None):
-            share, overlap = form.backward(
-                f, group, rows, gradients.needs_df, own_dskip is not None
-            )
-            df = share if df is None or share is None else df.add_(share)
-            overlaps += [] if overlap is None else [overlap]
-        if df is not None:
-            form.tap_gradients(df, schedule.taps(gradients, filters))
-        if own_dskip is not None:
-            by_channel = torch.cat(overlaps, 1).view(len(filters), -1, *schedule.items_of_a_sample)
-            to = own_dskip.view(-1, call.sharers)[filters.start : filters.stop]
-            torch.sum(by_channel, (1, 3), out=to)
-
-
-def _problem(call: Call, bucket: documents.Bucket | None, backward: bool) -> Problem:
-    (samples, channels, length), sharers = call.u.shape, call.sharers
-    if bucket is not None:
-        samples, length = len(bucket.documents), bucket.size
-    return Problem(
-        rows=samples * sharers,
-        filters=channels // sharers,
-        length=length,
-        lookbehind=call.lookbehind,
-        lookahead=call.lookahead,
-        circular=call.circular,
-        backward=backward,
-        documents=bucket is not None,
-        own_skips=sharers > 1 and call.skip is not None and len(call.skip) == channels,
-    )
-
-
-def _trial(kernels: trial.Kernels, device: torch.device) -> self_test.Trial:
-    sweep = backward if kernels.backward else forward
-    choice = Choice(kernels.log_size, multiprocessors=1)
-    return trial.trial(kernels, device, functools.partial(sweep, choice=choice))
-
-
-class Schedule:
-    """One direction of a call, or of one bucket of its documents: the plan and its groups.
-
-    Making one tests the kernels that it will launch.
-    """
-
-    def __init__(
-        self,
-        call: Call,
-        bucket: documents.Bucket | None,
-        rows: tuple[Gated, ...],
-        choice: Choice,
-        backward: bool,
-    ) -> None:
-        self.call, device = call, call.u.device
-        self.limits = limits = devices.limits_of(device)
-        if choice.multiprocessors is not None:
-            self.limits = limits = replace(limits, multiprocessors=choice.multiprocessors)
-        problem, sharers = _problem(call, bucket, backward), call.sharers
-        self.filters, self.rows, self.own_skips = problem.filters, problem.rows, problem.own_skips
-        if choice.log_size is None:
-            self.plan = plan = make_plan(problem, limits)
-        else:
-            self.plan = plan = ranked_plans(problem, limits)[choice.log_size]
-        paired = bucket is None and all(part.in_aligned_pairs for pair in rows for part in pair)
-        self.format = RowFormat(call.u.dtype, plan.framing, paired, sharers > 1, self.own_skips)
-        kernels = trial.Kernels(backward, plan.log_size, self.format)
-        self_test.require(device, kernels, cuda.compiler.version, lambda: _trial(kernels, device))
-        table = None
-        if bucket is not None:
-            table = torch.nn.functional.pad(bucket.documents, (0, 1)).int()
-            table = upload(table, device)
-        self.windows = plan.windows._replace(sharers=sharers, documents=table)
-        self.items_of_a_sample = sharers, plan.windows.per_row
-
-    def filter_groups(self) -> Iterator[tuple[range, OnChip | ThreePass]]:
-        plan = self.plan
-        for filters in _groups(self.filters, plan.group_filters):
-            form = OnChip(self.call.u.device, self.limits, plan.log_size, self.format, len(filters))
-            on_chip = plan.log_piece == plan.log_size
-            yield filters, form if on_chip else ThreePass(form, plan.log_piece, plan.round_filters)
-
-    def row_groups(self, filters: range, with_skips: bool) -> Iterator[Group]:
-        (sharers, per_row), skip = self.items_of_a_sample, self.call.skip
-        for rows in _groups(self.rows, self.plan.group_rows):
-            skips = OwnSkips()
-            if self.own_skips and with_skips and skip is not None:
-                items = torch.arange(rows.start * per_row, rows.stop * per_row, device=skip.device)
-                by_filter = skip.reshape(-1, sharers)[filters.start : filters.stop]
-                skips = OwnSkips(by_filter.index_select(1, items // per_row % sharers), len(items))
-            windows = self.windows._replace(first_filter=filters.start, first_row=rows.start)
-            yield Group(windows, len(rows) * per_row, skips)
-
-    def taps(self, record: Call | Gradients, filters: range) -> Taps:
-        tensors = [record.kernel, record.reverse_kernel, None if self.own_skips else record.skip]
-        if len(filters) < self.filters:  # a small call would spend as long slicing as launching
-            tensors = [x if x is None else x[filters.start : filters.stop] for x in tensors]
-        return Taps._make(map(TapRows.of, tensors))
-
-
-def _groups(total: int, size: int) -> Iterator[range]:
-    return (range(start, min(start + size, total)) for start in range(0, total, size))
+def _sorts_on_device(call: Call, choice: Choice) -> bool:
+    """A self-test names one of `schedule`'s plans to reach its kernels with short rows."""
+    fits = call.resets is not None and packed.takes(*call.resets.shape)
+    return fits and choice.name in (None, DOCUMENTS)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lswm_kernels._core.tensors import unit_stride
+from lswm_kernels.conv.backends.contract import Call
 
 
 class Rows(NamedTuple):
@@ -46,6 +47,23 @@ class Gated(NamedTuple):
 ABSENT = Gated()
 
 
+class Output(NamedTuple):
+    """Where f ∗ z goes."""
+
+    y: Gated
+    bias: Tensor | None = None  # contiguous
+    g: Gated = ABSENT
+
+
+class BackwardRows(NamedTuple):
+    z: Gated
+    g: Gated
+    output: Gated  # takes σ(f ∗ z + bias)
+    du: Gated  # these two take f ⋆ g
+    dpre_gate: Gated
+    bias: Tensor | None = None
+
+
 class TapRows(NamedTuple):
     """[filters, length] in fp32 with a last stride of 1. A skip has a length of 1."""
 
@@ -67,10 +85,26 @@ class Taps(NamedTuple):
     skip: TapRows = TapRows()
 
 
+class ChannelTaps(NamedTuple):
+    taps: Taps
+    sharers: int
+    skip_sharers: int
+
+    @staticmethod
+    def of(call: Call) -> "ChannelTaps":
+        taps = Taps._make(map(TapRows.of, (call.kernel, call.reverse_kernel, call.skip)))
+        return ChannelTaps(taps, call.sharers, 1 if has_own_skips(call) else call.sharers)
+
+
 class OwnSkips(NamedTuple):
     values: Tensor | None = None
     stride: int = 0
     piece_levels: int = 0
+
+
+def has_own_skips(call: Call) -> bool:
+    """Whether channels that share a filter have different skips."""
+    return call.skip is not None and len(call.skip) != len(call.kernel)
 
 
 class Windows(NamedTuple):
@@ -99,7 +133,7 @@ class Forward(NamedTuple):
     spectra: Tensor
     skips: OwnSkips
     z: Gated
-    y: Gated
+    output: Output
     windows: Windows
     filters: int
     items: c_int32
@@ -109,17 +143,32 @@ class Forward(NamedTuple):
 class Backward(NamedTuple):
     spectra: Tensor | None
     skips: OwnSkips
-    z: Gated
-    g: Gated
-    output: Gated
-    du: Gated
-    dpre_gate: Gated
+    rows: BackwardRows
     sums: Tensor | None
     skip_sums: Tensor | None
+    bias_sums: Tensor | None
     windows: Windows
     filters: int
     items: c_int32
     parts: c_int32
+
+
+class Ring(NamedTuple):
+    pieces: Tensor
+    slots: int
+    lag: int
+    counters: Tensor
+
+
+class Pipeline(NamedTuple):
+    spectra: Tensor
+    skips: OwnSkips
+    z: Gated
+    output: Output
+    windows: Windows
+    ring: Ring
+    items: c_int32
+    jobs: c_int32
 
 
 class SplitTaps(NamedTuple):
@@ -144,10 +193,14 @@ class SplitRows(NamedTuple):
 
 
 class MergeRows(NamedTuple):
-    output: Gated
+    output: Output
     du: Gated
     dpre_gate: Gated
     windows: Windows
     output_items: c_int32
     pieces: Tensor
     filters: int
+
+
+def bias_of(call: Call) -> Tensor | None:
+    return None if call.bias is None else call.bias.contiguous()
