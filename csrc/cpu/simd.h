@@ -1,6 +1,7 @@
 // Vectors as wide as the instruction set that this build targets.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -106,6 +107,9 @@ struct Range {
   int64_t begin, end;
 
   int64_t size() const { return end - begin; }
+  Range within(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
   // Piece `index` of `count`; their sizes differ by at most 1.
   Range piece(int64_t index, int64_t count) const {
     return {begin + size() * index / count, begin + size() * (index + 1) / count};

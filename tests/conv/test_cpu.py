@@ -1,6 +1,7 @@
 """The CPU kernels' own paths: instruction sets, sizes of transform, threads and transposed rows."""
 
 import ctypes
+import math
 import signal
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,15 @@ from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.conv.backends import cpu as backend
 from lswm_kernels.runtime import cpu
 from tests.c_structs import assert_cpu_structs
-from tests.conv.problems import LAYOUTS, TOLERANCE, Backend, assert_same_bits, random_problem
+from tests.conv.problems import (
+    LAYOUTS,
+    ROWS,
+    TAPS,
+    TOLERANCE,
+    Backend,
+    assert_same_bits,
+    random_problem,
+)
 
 CPU = Backend("cpu")
 BUILDS = ["baseline", "avx2", "avx512"]
@@ -38,6 +47,24 @@ def test_each_size_of_transform(build, dtype):
     for length in (odd << log for odd in (4, 5, 6) for log in range(3, 12)):
         random_problem(2, 4, length, dtype=dtype).without("skip").check(CPU)
         random_problem(2, 4, length - 1, reverse=length, dtype=dtype).without("skip").check(CPU)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_an_activation_and_its_slope_are_accurate_at_every_point(build, activation, dtype):
+    a = torch.linspace(-10, 10, 4001, dtype=dtype)
+    u, wide = a.clone().requires_grad_(), a.double()
+    value = fft_conv(u[None, None], a.new_ones(1, 1), activation=activation, backend="cpu")
+    (slope,) = torch.autograd.grad(value.sum(), u)
+    if activation == "silu":
+        p, rise = wide.sigmoid(), wide.sigmoid() * (-wide).sigmoid()
+    else:
+        p, rise = torch.erfc(-wide / 2**0.5) / 2, torch.exp(-wide * wide / 2) / math.tau**0.5
+    exact, exact_slope = wide * p, p + wide * rise
+    # In the lower tail, rounding a alone would cost up to a² epsilons.
+    limit = torch.finfo(dtype).eps * (4 + 2 * a * a)
+    assert ((value - exact).abs() <= limit * exact.abs()).all()
+    assert ((slope - exact_slope).abs() <= 4 * torch.finfo(dtype).eps).all()
 
 
 @pytest.mark.parametrize("circular", [False, True])
@@ -70,13 +97,52 @@ def test_every_way_of_sharing_the_work(monkeypatch, threads, filters, taps):
     problem.packed([700], [300, 20, 380]).check(CPU)
 
 
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("taps", [4, 40])
+def test_an_activation_in_documents_of_several_windows(monkeypatch, threads, taps):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    problem = random_problem(2, 3, 5000, taps, reverse=2).activated("silu").shared(1)
+    problem.packed([5000], [1500, 20, 3480]).check(CPU)
+    replace(problem, circular=True).check(CPU)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("filters", "own_skips"), [(150, True), (50, True), (50, False)])
 def test_channel_last_rows_in_several_slabs(build, monkeypatch, dtype, filters, own_skips):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    problem = random_problem(2, 150, 4099, 5, 2, dtype).shared(filters, own_skips)
+    problem = random_problem(2, 150, 4099, 15, 2, dtype).shared(filters, own_skips)
+    problem = problem.activated("silu") if own_skips else problem
     expected = problem.solve(CPU)
     assert_same_bits(problem.solve(CPU, layout=LAYOUTS["channel-last"]), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize(("taps", "reverse"), [(4, None), (16, None), (1, 15)])
+def test_few_taps_on_channel_last_input(build, monkeypatch, taps, reverse, activation, dtype):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    problem = random_problem(2, 42, 300, taps, reverse, dtype).activated(activation)
+    packed = problem.shared(6, own_skips=taps == 4).packed([300], [1, 2, 150, 17, 130])
+    for each in (problem, packed, replace(problem, circular=True)):
+        each.check(CPU, layout=LAYOUTS["channel-last"])
+        each.but(u=LAYOUTS["channel-last"](each.inputs["u"])).check(CPU)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu"])
+@pytest.mark.parametrize("wanted", [*ROWS, *TAPS, "bias"])
+def test_one_gradient_alone_on_channel_last_input(wanted, activation):
+    problem = random_problem(2, 20, 140, taps=4, reverse=2).activated(activation)
+    problem.check(CPU, wanted=[wanted], layout=LAYOUTS["channel-last"])
+
+
+def test_a_bad_channel_or_document_spoils_no_other_on_channel_last_input():
+    problem = random_problem(1, 20, 200, taps=4, reverse=2).activated("silu").packed([70, 3, 127])
+    clean, bad = problem.solve(CPU, layout=LAYOUTS["channel-last"]), torch.zeros(1, 20, 200).bool()
+    bad[0, 5] = bad[0, :, 70:73] = True
+    for rows in (*(problem.inputs[name] for name in ROWS), problem.dy):
+        rows[bad] = torch.nan
+    spoiled = problem.solve(CPU, layout=LAYOUTS["channel-last"])
+    assert_same_bits(*({name: x[name][~bad] for name in ("y", *ROWS)} for x in (spoiled, clean)))
 
 
 def test_a_long_sum_of_equal_rows_is_accurate():

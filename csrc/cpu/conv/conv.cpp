@@ -1,5 +1,6 @@
-// The entry points. From here a call goes through plan.h, slabs.h and job.h to one of the two
-// forms.
+// The entry points. From here a call goes through plan.h, slabs.h, job.h and items.h to one of the
+// two forms. A few taps on channel-last input go to channel_last.h instead.
+#include "channel_last.h"
 #include "slabs.h"
 
 namespace lswm::conv {
@@ -20,7 +21,11 @@ void run(const Arguments& arguments, Threads threads) {
     }
   }
   const Plan plan(call, kLeafSize<Arithmetic<Element>>);
-  Slabs<Element>(arguments, plan).run(threads);
+  if (ChannelLast<Element>::suits(arguments, plan)) {
+    ChannelLast<Element>(arguments, plan).run(threads);
+  } else {
+    Slabs<Element>(arguments, plan).run(threads);
+  }
 }
 
 LswmStatus run(const Arguments& arguments, const LswmHost& host) {

@@ -7,6 +7,7 @@
 extern "C" {
 
 enum ConvElement { kConvFloat32, kConvFloat64, kConvBfloat16, kConvFloat16 };
+enum ConvActivation { kConvIdentity, kConvSilu, kConvGelu };
 
 // [B, H, L], or null. Either its positions or its channels have a stride of 1.
 struct ConvRows {
@@ -21,22 +22,23 @@ struct ConvTaps {
 };
 
 // One value for each channel, or one for each filter; or null.
-struct ConvSkip {
+struct ConvScalars {
   void* data;
   int64_t stride, size;
 };
 
-// The operands, or their gradients. Taps and skips are fp64 beside fp64 rows, and otherwise fp32.
+// The operands, or their gradients. All but the rows are fp32, or fp64 beside fp64 rows.
 struct ConvOperands {
   ConvRows u, pre_gate, post_gate;
   ConvTaps kernel, reverse_kernel;
-  ConvSkip skip;
+  ConvScalars skip, bias;
 };
 
 struct ConvCall {
   int64_t element;  // ConvElement
   int64_t batch, channels, length, filters;
   int64_t circular;
+  int64_t activation;     // ConvActivation
   const uint8_t* resets;  // contiguous [B, L], or null
   int64_t threads;
   ConvOperands operands;

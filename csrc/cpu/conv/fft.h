@@ -10,25 +10,13 @@
 // the order in which a leaf produces them.
 #pragma once
 
-#include <algorithm>
 #include <initializer_list>
 
-#include "../../common/complex.h"
+#include "butterflies.h"
 #include "elements.h"
 #include "twiddles.h"
 
 namespace lswm::conv {
-
-// A pass does this many levels of butterflies, on values that take half of the registers.
-constexpr int kPassLevels = kVectorRegisters == 32 ? 3 : 2;
-// With 16 registers a leaf spills, but a smaller one would wait on its own results for longer.
-constexpr int kLeafLevels = 3, kLeafVectors = 1 << kLeafLevels;
-
-template <class T>
-constexpr int kLeafSize = kLeafVectors * kLanes<T>;
-
-template <class T>
-using Points = ComplexOf<Vector<T>>;
 
 template <class T>
 struct Leaf {
@@ -49,7 +37,7 @@ class Fft {
  public:
   // `size` is 1, 3 or 5 times a power of two that is at least a leaf's size.
   explicit Fft(int64_t size)
-      : size_(size), table_(Twiddles<T>::covering(size)), re_(table_->re()), im_(table_->im()) {}
+      : size_(size), table_(&Twiddles<T>::of_size(size)), leaves_(table_->leaves.data()) {}
 
   int64_t size() const { return size_; }
 
@@ -57,38 +45,37 @@ class Fft {
   // go together so that a leaf's twiddles and spectra are fetched once for all of them.
   template <class Visit>
   void for_each_leaf(std::initializer_list<Signal<T>> signals, Visit visit) const {
-    const int64_t factor = odd_factor(size_), part = size_ / factor;
+    if (size_ > kLeafSize<T>) return descend(signals, table_->passes.data(), 0, visit);
     for (const Signal<T>& x : signals) {
-      if (x.forward && factor > 1) odd_pass<false>(x, factor);
-      if (x.forward && x.real && size_ == kLeafSize<T>) std::memset(x.im, 0, size_ * sizeof(T));
+      if (x.forward && x.real) std::memset(x.im, 0, kLeafSize<T> * sizeof(T));
     }
-    for (int64_t k = 0; k < factor; ++k) descend(signals, factor + k, k * part, part, visit);
-    for (const Signal<T>& x : signals) {
-      if (x.inverse && factor > 1) odd_pass<true>(x, factor);
-    }
+    visit(0);
   }
 
   // The last levels of the forward transform.
   LSWM_INLINE Leaf<T> finish(const Signal<T>& signal, int64_t leaf) const {
-    const int64_t node = size_ / kLeafSize<T> + leaf, first = leaf * kLeafSize<T>;
+    const LeafTwiddles<T>& twiddles = leaves_[leaf];
+    const T *const re = of_leaf(signal.re, leaf), *const im = of_leaf(signal.im, leaf);
     Leaf<T> x;
     LSWM_UNROLL
     for (int j = 0; j < kLeafVectors; ++j) {
-      x.at[j] = {load(signal.re + first + j * kLanes<T>), load(signal.im + first + j * kLanes<T>)};
+      x.at[j] = {load(re + j * kLanes<T>), load(im + j * kLanes<T>)};
     }
-    levels_across_vectors<false, false>(x.at, node_twiddles<kLeafLevels>(node));
-    levels_across_lanes<false>(x, node);
+    split<T>(x.at, powers_of(twiddles.across_vectors));
+    across_blocks<false>(x, twiddles);
+    across_lanes<false>(x, twiddles);
     return x;
   }
 
   // Undoes `finish`. The whole inverse leaves the values multiplied by the transform's size.
   LSWM_INLINE void start_inverse(Leaf<T> x, const Signal<T>& signal, int64_t leaf) const {
-    int64_t node = size_ / kLeafSize<T> + leaf;
+    const LeafTwiddles<T>* twiddles = leaves_ + leaf;
     // Hides that these are `finish`'s twiddles, which are cheaper to load again than to spill.
-    asm("" : "+r"(node));
-    levels_across_lanes<true>(x, node);
-    levels_across_vectors<true, false>(x.at, node_twiddles<kLeafLevels>(node));
-    T *const re = signal.re + leaf * kLeafSize<T>, *const im = signal.im + leaf * kLeafSize<T>;
+    asm("" : "+r"(twiddles));
+    across_lanes<true>(x, *twiddles);
+    across_blocks<true>(x, *twiddles);
+    join<T>(x.at, powers_of(twiddles->across_vectors));
+    T *const re = of_leaf(signal.re, leaf), *const im = of_leaf(signal.im, leaf);
     LSWM_UNROLL
     for (int j = 0; j < kLeafVectors; ++j) {
       store(re + j * kLanes<T>, x.at[j].re);
@@ -96,165 +83,136 @@ class Fft {
     }
   }
 
- private:
-  // The twiddles of a few levels from a node down, numbered as if that node were node 1.
-  template <int kLevels>
-  struct NodeTwiddles {
-    Points<T> at[1 << kLevels];
-  };
+  // Puts a leaf's points from the tree's order into the order in which `finish` leaves them.
+  LSWM_INLINE static void arrange(Leaf<T>& x) {
+    transpose_squares<kBlocks, kBlockLanes<T>>(x);
+    transpose_squares<kBlockLanes<T>, 1>(x);
+  }
 
-  template <int kLevels>
-  LSWM_INLINE NodeTwiddles<kLevels> node_twiddles(int64_t node) const {
-    NodeTwiddles<kLevels> twiddles;
-    LSWM_UNROLL
-    for (int index = 1; index < 1 << kLevels; ++index) {
-      const int level = 31 - __builtin_clz(index);
-      const int64_t descendant = ((node - 1) << level) + index;
-      twiddles.at[index] = {broadcast(re_[descendant]), broadcast(im_[descendant])};
-    }
-    return twiddles;
+ private:
+  LSWM_INLINE static T* of_leaf(T* values, int64_t leaf) {
+    values += leaf * kLeafSize<T>;
+    asm("" : "+r"(values));  // or GCC keeps an address for each vector, and spills them
+    return values;
+  }
+
+  LSWM_INLINE static auto powers_of(const Powers<T>& powers) {
+    return [&powers](int n) LSWM_INLINE {
+      return Points<T>{broadcast(powers.re[n - 1]), broadcast(powers.im[n - 1])};
+    };
   }
 
   template <class Visit>
-  void descend(std::initializer_list<Signal<T>> signals, int64_t node, int64_t first, int64_t size,
+  void descend(std::initializer_list<Signal<T>> signals, const Pass<T>* pass, int64_t node,
                Visit& visit) const {
-    const int levels_left = __builtin_ctzll(size / kLeafSize<T>);
-    if (levels_left == 0) return visit(first / kLeafSize<T>);
-    // A pass of one level would do too little arithmetic for its stores.
-    const int levels = std::min(levels_left, levels_left == 4 ? 2 : kPassLevels);
-    const int64_t part = size >> levels;
     for (const Signal<T>& x : signals) {
-      if (x.forward) {
-        pass<false>(x.re + first, x.im + first, x.real && node == 1, node, part, levels);
-      }
+      if (x.forward) run<false>(*pass, node, x);
     }
-    for (int k = 0; k < 1 << levels; ++k) {
-      descend(signals, (node << levels) + k, first + k * part, part, visit);
+    for (int64_t child = node * pass->radix; child < (node + 1) * pass->radix; ++child) {
+      pass->part == kLeafSize<T> ? visit(child) : descend(signals, pass + 1, child, visit);
     }
     for (const Signal<T>& x : signals) {
-      if (x.inverse) {
-        pass<true>(x.re + first, x.im + first, x.real && node == 1, node, part, levels);
-      }
+      if (x.inverse) run<true>(*pass, node, x);
     }
   }
 
-  template <bool kInverse, int kLevels = kPassLevels>
-  void pass(T* re, T* im, bool real, int64_t node, int64_t part, int levels) const {
-    if constexpr (kLevels > 1) {
-      if (levels < kLevels) return pass<kInverse, kLevels - 1>(re, im, real, node, part, levels);
-    }
-    const NodeTwiddles<kLevels> twiddles = node_twiddles<kLevels>(node);
-    if (real) {
-      sweep<1 << kLevels, kInverse, true>(re, im, part, [&](auto& x) LSWM_INLINE {
-        levels_across_vectors<kInverse, true>(x, twiddles);
-      });
-    } else {
-      sweep<1 << kLevels, kInverse, false>(re, im, part, [&](auto& x) LSWM_INLINE {
-        levels_across_vectors<kInverse, false>(x, twiddles);
-      });
-    }
-  }
-
-  // Splits X^M − i into its 3 or 5 starting nodes, or joins them.
   template <bool kInverse>
-  void odd_pass(const Signal<T>& x, int64_t factor) const {
-    if (factor == 3) {
-      return x.real ? odd_pass<kInverse, true, 3>(x) : odd_pass<kInverse, false, 3>(x);
+  LSWM_INLINE static void run(const Pass<T>& pass, int64_t node, const Signal<T>& x) {
+    const int64_t first = node * pass.radix * pass.part;
+    const auto with = [&](auto radix) LSWM_INLINE {
+      (x.real && pass.nodes.size() == 1 ? sweep<radix(), kInverse, true>
+                                        : sweep<radix(), kInverse, false>)(x.re + first,
+                                                                           x.im + first, pass.part,
+                                                                           pass.nodes[node]);
+    };
+    switch (pass.radix) {
+      case 2:
+        return with(std::integral_constant<int, 2>());
+      case 3:
+        return with(std::integral_constant<int, 3>());
+      case 4:
+        return with(std::integral_constant<int, 4>());
+      case 5:
+        return with(std::integral_constant<int, 5>());
+      default:
+        return with(std::integral_constant<int, kLargestPassRadix>());
     }
-    x.real ? odd_pass<kInverse, true, 5>(x) : odd_pass<kInverse, false, 5>(x);
   }
 
-  template <bool kInverse, bool kReal, int kFactor>
-  void odd_pass(const Signal<T>& signal) const {
-    const Twiddles<T>& table = *table_;
-    sweep<kFactor, kInverse, kReal>(
-        signal.re, signal.im, size_ / kFactor, [&](auto& x) LSWM_INLINE {
-          Points<T> sums[kFactor];
-          LSWM_UNROLL
-          for (int out = 0; out < kFactor; ++out) {
-            LSWM_UNROLL
-            for (int in = 0; in < kFactor; ++in) {
-              const int k = kInverse ? in : out, n = kInverse ? out : in;
-              const Points<T> power = {broadcast(table.powers_re[k][n]),
-                                       broadcast(table.powers_im[k][n])};
-              const Points<T> term = n == 0     ? x[in]
-                                     : kInverse ? times_conjugate(x[in], power)
-                                     : kReal    ? power * x[in].re
-                                                : power * x[in];
-              sums[out] = in ? sums[out] + term : term;
-            }
-          }
-          LSWM_UNROLL
-          for (int j = 0; j < kFactor; ++j) x[j] = sums[j];
-        });
-  }
-
-  // Calls mix(x) on each set of kCount vectors that lie `part` apart.
-  template <int kCount, bool kInverse, bool kReal, class Mix>
-  LSWM_INLINE static void sweep(T* re, T* im, int64_t part, Mix mix) {
+  // Splits or joins each set of kRadix vectors that lie `part` apart.
+  template <int kRadix, bool kInverse, bool kReal>
+  static void sweep(T* re, T* im, int64_t part, const Powers<T>& powers) {
+    Points<T> held[kRadix];
+    LSWM_UNROLL
+    for (int n = 1; n < kRadix; ++n) held[n] = powers_of(powers)(n);
+    const auto power = [&](int n) LSWM_INLINE { return held[n]; };
     for (const T* const end = re + part; re < end; re += kLanes<T>, im += kLanes<T>) {
-      Points<T> x[kCount];
+      Points<T> x[kRadix];
       LSWM_UNROLL
-      for (int j = 0; j < kCount; ++j) {
+      for (int j = 0; j < kRadix; ++j) {
         x[j] = {load(re + j * part), kReal && !kInverse ? Vector<T>{} : load(im + j * part)};
       }
-      mix(x);
+      kInverse ? join<T>(x, power) : split<T, kReal>(x, power);
       LSWM_UNROLL
-      for (int j = 0; j < kCount; ++j) {
+      for (int j = 0; j < kRadix; ++j) {
         store(re + j * part, x[j].re);
         if (!(kReal && kInverse)) store(im + j * part, x[j].im);
       }
     }
   }
 
-  template <bool kInverse, bool kReal, int kLevels>
-  LSWM_INLINE static void levels_across_vectors(Points<T> (&x)[1 << kLevels],
-                                                const NodeTwiddles<kLevels>& twiddles) {
-    LSWM_UNROLL
-    for (int step = 0; step < kLevels; ++step) {
-      const int level = kInverse ? kLevels - 1 - step : step, span = 1 << (kLevels - 1 - level);
-      LSWM_UNROLL
-      for (int j = 0; j < 1 << kLevels; ++j) {
-        if (j & span) continue;
-        const Points<T> twiddle = twiddles.at[(1 << level) + (j >> (kLevels - level))];
-        if (kInverse) {
-          inverse_butterfly(x[j], x[j + span], twiddle);
-        } else if (kReal && level == 0) {
-          real_butterfly(x[j], x[j + span], twiddle);
-        } else {
-          butterfly(x[j], x[j + span], twiddle);
-        }
-      }
+  template <bool kInverse>
+  LSWM_INLINE static void across_blocks(Leaf<T>& x, const LeafTwiddles<T>& twiddles) {
+    if constexpr (kBlocks > 1) {
+      within_vectors<kInverse, kBlocks, kBlockLanes<T>>(x, [&](int square, int n) LSWM_INLINE {
+        const int value = 2 * (square * (kBlocks - 1) + n - 1), lane = value % kBlockLanes<T>;
+        const Vector<T> values = twiddles.across_blocks[value / kBlockLanes<T>];
+        return Points<T>{spread<kBlockLanes<T>>(values, lane),
+                         spread<kBlockLanes<T>>(values, lane + 1)};
+      });
     }
   }
 
-  // The levels whose butterflies join lanes of one vector. Zipping two vectors puts the partners in
-  // the same lane of each. After s zips the low s bits of a lane's number select its node, so the
-  // twiddles are 2^s neighbours in the table, repeated.
-  template <bool kInverse, int kZips = 1>
-  LSWM_INLINE void levels_across_lanes(Leaf<T>& x, int64_t node) const {
-    constexpr bool kLast = 1 << kZips == kLanes<T>;
-    if constexpr (kInverse && !kLast) levels_across_lanes<true, kZips + 1>(x, node);
+  template <bool kInverse>
+  LSWM_INLINE static void across_lanes(Leaf<T>& x, const LeafTwiddles<T>& twiddles) {
+    within_vectors<kInverse, kBlockLanes<T>, 1>(
+        x, [&](int square, int n) LSWM_INLINE { return twiddles.across_lanes[square][n - 1]; });
+  }
+
+  // A split whose kRadix parts, of kPart lanes each, lie side by side in a vector. Transposing
+  // kRadix vectors puts each part in a vector of its own. power(square, n) is ρ^n.
+  template <bool kInverse, int kRadix, int kPart, class Power>
+  LSWM_INLINE static void within_vectors(Leaf<T>& leaf, Power power) {
+    if (!kInverse) transpose_squares<kRadix, kPart>(leaf);
     LSWM_UNROLL
-    for (int j = 0; j < kLeafVectors; j += 2) {
-      Points<T>&a = x.at[j], &b = x.at[j + 1];
-      const int64_t first = (node * kLeafVectors + j) << (kZips - 1);
-      const Points<T> twiddle = {repeated<1 << kZips>(re_ + first),
-                                 repeated<1 << kZips>(im_ + first)};
-      if (kInverse) {
-        inverse_butterfly(a, b, twiddle);
-        unzip(a.re, b.re), unzip(a.im, b.im);
-      } else {
-        zip(a.re, b.re), zip(a.im, b.im);
-        butterfly(a, b, twiddle);
-      }
+    for (int square = 0; square < kLeafVectors / kRadix; ++square) {
+      const auto own_power = [&](int n) LSWM_INLINE { return power(square, n); };
+      Points<T> x[kRadix];
+      LSWM_UNROLL
+      for (int j = 0; j < kRadix; ++j) x[j] = leaf.at[square * kRadix + j];
+      kInverse ? join<T>(x, own_power) : split<T>(x, own_power);
+      LSWM_UNROLL
+      for (int j = 0; j < kRadix; ++j) leaf.at[square * kRadix + j] = x[j];
     }
-    if constexpr (!kInverse && !kLast) levels_across_lanes<false, kZips + 1>(x, node);
+    if (kInverse) transpose_squares<kRadix, kPart>(leaf);
+  }
+
+  template <int kRadix, int kPart>
+  LSWM_INLINE static void transpose_squares(Leaf<T>& leaf) {
+    LSWM_UNROLL
+    for (int first = 0; first < kLeafVectors; first += kRadix) {
+      Vector<T> re[kRadix], im[kRadix];
+      LSWM_UNROLL
+      for (int j = 0; j < kRadix; ++j) re[j] = leaf.at[first + j].re, im[j] = leaf.at[first + j].im;
+      transpose_parts<kPart>(re), transpose_parts<kPart>(im);
+      LSWM_UNROLL
+      for (int j = 0; j < kRadix; ++j) leaf.at[first + j] = {re[j], im[j]};
+    }
   }
 
   int64_t size_;
-  std::shared_ptr<const Twiddles<T>> table_;
-  const T *re_, *im_;
+  const Twiddles<T>* table_;
+  const LeafTwiddles<T>* leaves_;
 };
 
 }  // namespace lswm::conv

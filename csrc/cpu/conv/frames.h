@@ -112,39 +112,48 @@ bool reaches(const Frame<T>& frame, T magnitude) {
   return found;
 }
 
-// Σ a[i]·b[i], left in the lanes of a vector.
-template <class T>
-LSWM_INLINE inline Vector<T> lane_sums(const T* a, const T* b, int64_t count) {
-  constexpr int kChains = 4;  // independent sums hide the multiply-add's latency
-  Vector<T> sums[kChains] = {};
-  int64_t i = 0;
-  for (; i + kChains * kLanes<T> <= count; i += kChains * kLanes<T>) {
-    LSWM_UNROLL
-    for (int j = 0; j < kChains; ++j) {
-      sums[j] += load(a + i + j * kLanes<T>) * load(b + i + j * kLanes<T>);
+// Σ term(i, lanes) over the vectors of `count` values.
+template <class T, class Term>
+LSWM_INLINE inline double sum_of(int64_t count, Term term) {
+  constexpr int kChains = 4;          // independent sums hide the addition's latency
+  constexpr int64_t kStretch = 2048;  // a longer sum in T would lose accuracy
+  double sum = 0;
+  for (int64_t i = 0; i < count;) {
+    const int64_t end = std::min(i + kStretch, count);
+    Vector<T> sums[kChains] = {};
+    for (; i + kChains * kLanes<T> <= end; i += kChains * kLanes<T>) {
+      LSWM_UNROLL
+      for (int j = 0; j < kChains; ++j) sums[j] += term(i + j * kLanes<T>, kLanes<T>);
     }
+    in_vectors<T>(end - i,
+                  [&](int64_t j, int64_t lanes) LSWM_INLINE { sums[0] += term(i + j, lanes); });
+    sum += total<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    i = end;
   }
-  for (; i < count; i += kLanes<T>) sums[0] += load(a + i) * load(b + i);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  return sum;
+}
+
+template <class T>
+double sum(const Frame<T>& frame, Range own) {
+  double result = 0;
+  frame.for_each_run(own, [&](const T* values, Range run) LSWM_INLINE {
+    result += sum_of<T>(
+        run.size(), [&](int64_t i, int64_t lanes) LSWM_INLINE { return load(values + i, lanes); });
+  });
+  return result;
 }
 
 // Σ a·b over `own`, for two frames of the same positions.
 template <class T>
 double dot(const Frame<T>& a, const Frame<T>& b, Range own) {
-  constexpr int64_t kStretch = 2048;  // a longer sum in T would lose accuracy
-  double sum = 0;
+  double result = 0;
   a.for_each_run(own, [&](const T* values, Range run) LSWM_INLINE {
     const T* const others = b.at(run.begin);
-    in_vectors<T>(run.size() % kLanes<T>, [&](int64_t, int64_t lanes) LSWM_INLINE {
-      const int64_t last = run.size() - lanes;
-      sum += total<T>(load(values + last, lanes) * load(others + last, lanes));
-      run.end -= lanes;
+    result += sum_of<T>(run.size(), [&](int64_t i, int64_t lanes) LSWM_INLINE {
+      return load(values + i, lanes) * load(others + i, lanes);
     });
-    for (int64_t i = 0; i < run.size(); i += kStretch) {
-      sum += total<T>(lane_sums(values + i, others + i, std::min(kStretch, run.size() - i)));
-    }
   });
-  return sum;
+  return result;
 }
 
 }  // namespace lswm::conv

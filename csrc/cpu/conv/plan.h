@@ -31,6 +31,8 @@ struct Window {
   Range document;
   Range own;    // the positions whose results it writes
   bool slides;  // it also reads around those: its neighbours' positions, or the row's other end
+
+  bool begins_document() const { return own.begin == document.begin; }
 };
 
 // The windows that share a size of transform, and so a spectrum of the taps.
@@ -61,6 +63,8 @@ class Plan {
       }
     }
   }
+
+  bool has_few_taps() const { return reach_.taps() <= kDirectTaps; }
 
   // Of the taps that any document meets.
   Reach used_reach() const {
@@ -141,8 +145,6 @@ class Plan {
     }
     return 2 * power;
   }
-
-  bool has_few_taps() const { return reach_.taps() <= kDirectTaps; }
 
   Bucket& bucket_for(int64_t size) {
     for (Bucket& bucket : buckets) {

@@ -47,7 +47,7 @@ class Slabs {
   void run(Threads threads) {
     const ConvCall& call = whole_.call;
     int64_t transposed = 0;
-    for_each_tensor(whole_, [&](ConvRows& rows, bool) { transposed += is_transposed(rows); });
+    for_each_tensor(whole_, [&](ConvRows& rows, bool) { transposed += is_channel_last(rows); });
     if (!transposed) return Job<Element>(whole_, plan_).run(threads);
 
     const int64_t width = slab_width(), each = width * call.batch * pitch();
@@ -57,7 +57,7 @@ class Slabs {
       std::vector<Staged> inputs, outputs;
       Element* next = scratch.data();
       for_each_tensor(slab, [&](ConvRows& rows, bool is_output) {
-        if (!is_transposed(rows)) return;
+        if (!is_channel_last(rows)) return;
         (is_output ? outputs : inputs).push_back({rows, next});
         rows = {std::exchange(next, next + each), pitch(), call.batch * pitch(), 1};
       });
@@ -76,8 +76,6 @@ class Slabs {
     ConvRows callers;
     Element* scratch;  // [channels, B, pitch]
   };
-
-  static bool is_transposed(const ConvRows& rows) { return rows.data && rows.position_stride != 1; }
 
   template <class Visit>
   static void for_each_tensor(Arguments& arguments, Visit visit) {
@@ -114,10 +112,11 @@ class Slabs {
       for (ConvTaps* taps : {&operands->kernel, &operands->reverse_kernel}) {
         advance<T>(taps->data, range.begin / sharers * taps->stride);
       }
-      ConvSkip& skip = operands->skip;
-      const int64_t channels_each = skip.size == whole_.call.channels ? 1 : sharers;
-      advance<T>(skip.data, range.begin / channels_each * skip.stride);
-      skip.size = range.size() / channels_each;
+      for (ConvScalars* scalars : {&operands->skip, &operands->bias}) {
+        const int64_t channels_each = scalars->size == whole_.call.channels ? 1 : sharers;
+        advance<T>(scalars->data, range.begin / channels_each * scalars->stride);
+        scalars->size = range.size() / channels_each;
+      }
     }
     return slab;
   }

@@ -15,15 +15,15 @@ namespace lswm::conv {
 template <class T>
 class Spectral {
  public:
-  Spectral(const Plan& plan, Direction direction) {
+  Spectral(const Plan& plan, Direction direction, bool keeps_z) {
     int64_t largest = 0;
     for (const Bucket& bucket : plan.buckets) {
       if (bucket.size == Bucket::kDirect) continue;
       transforms_.emplace_back(bucket.size);
       largest = std::max(largest, bucket.size);
     }
-    const bool backward = direction == Direction::kBackward;
-    if (largest) scratch_.emplace((backward ? 4 : 2) * (2 * largest + 4 * kGap));
+    const Part last = direction == Direction::kForward ? kSpectrum : keeps_z ? kKeptZ : kSum;
+    if (largest) scratch_.emplace((last + 1) * (2 * largest + 4 * kGap));
   }
 
   // Each bucket lays the scratch out anew, so that a small transform stays compact.
@@ -47,7 +47,7 @@ class Spectral {
     const Vector<T> scale = broadcast(T{1} / size_);
     fft_->for_each_leaf({f}, [&](int64_t leaf) {
       const Leaf<T> x = fft_->finish(f, leaf);
-      Leaf<T>& kept = spectrum()[leaf];
+      Leaf<T>& kept = leaves(kSpectrum)[leaf];
       LSWM_UNROLL
       for (int j = 0; j < kLeafVectors; ++j) kept.at[j] = x.at[j] * scale;
     });
@@ -62,19 +62,21 @@ class Spectral {
   }
 
   void apply(const Step<T>& step, Upcoming& upcoming) {
-    const Signal<T> z = signal(step.z, step.output || step.df, step.output);
+    const Signal<T> z = signal(step.z, step.output || (step.df && !step.z_is_kept), step.output);
     const Signal<T> g = signal(step.g, step.dz || step.df, step.dz);
-    const Flushing flushing((filter_may_flush_ || !(z.inverse || g.inverse)) &&
-                            (!z.forward || may_flush(step.z)) && (!g.forward || may_flush(step.g)));
+    if (!step.z_is_kept) z_may_flush_ = !z.forward || may_flush(step.z);
+    const Flushing flushing((filter_may_flush_ || !(z.inverse || g.inverse)) && z_may_flush_ &&
+                            (!g.forward || may_flush(step.g)));
     const Vector<T> skip = broadcast(step.skip / size_);  // its spectrum is constant
     const bool has_sum = has_sum_;
     upcoming.divide_into((z.forward + g.forward + z.inverse + g.inverse) * size_ / kLeafSize<T>);
     fft_->for_each_leaf({z, g}, [&](int64_t leaf) {
-      const Points<T>* const f = spectrum()[leaf].at;
+      const Points<T>* const f = leaves(kSpectrum)[leaf].at;
+      Leaf<T>& z_leaf = step.keeps_z || step.z_is_kept ? leaves(kKeptZ)[leaf] : z_leaf_;
       if (z.forward) {
         upcoming.request_share();
         Leaf<T> x = fft_->finish(z, leaf);
-        if (step.df) copy(z_leaf_, x);
+        if (step.df || step.keeps_z) copy(z_leaf, x);
         if (z.inverse) {
           LSWM_UNROLL
           for (int j = 0; j < kLeafVectors; ++j) {
@@ -87,11 +89,11 @@ class Spectral {
       if (g.forward) {
         upcoming.request_share();
         Leaf<T> x = fft_->finish(g, leaf);
-        if (step.df) correlate(sum()[leaf], has_sum, z_leaf_, x);
+        if (step.df) correlate(leaves(kSum)[leaf], has_sum, z_leaf, x);
         if (g.inverse) {
           LSWM_UNROLL
           for (int j = 0; j < kLeafVectors; ++j) {
-            x.at[j] = times_conjugate(x.at[j], {f[j].re + skip, f[j].im});
+            x.at[j] = turned_back(x.at[j], {f[j].re + skip, f[j].im});
           }
           upcoming.request_share();
           fft_->start_inverse(x, g, leaf);
@@ -112,7 +114,7 @@ class Spectral {
     fft_->for_each_leaf({df}, [&](int64_t leaf) {
       Leaf<T> x;
       LSWM_UNROLL
-      for (int j = 0; j < kLeafVectors; ++j) x.at[j] = sum()[leaf].at[j] * scale;
+      for (int j = 0; j < kLeafVectors; ++j) x.at[j] = leaves(kSum)[leaf].at[j] * scale;
       fft_->start_inverse(x, df, leaf);
     });
     has_sum_ = false;
@@ -128,7 +130,7 @@ class Spectral {
 
  private:
   // The scratch's parts, each of 2M values. The forward pass has only the first two.
-  enum Part { kZRow, kSpectrum, kGRow, kSum };
+  enum Part { kZRow, kSpectrum, kGRow, kSum, kKeptZ };
 
   // Halves that lay a power of two apart would compete for the same sets of the cache.
   static constexpr int64_t kGap = 5 * kCacheLine / sizeof(T);
@@ -144,8 +146,7 @@ class Spectral {
   }
 
   T* part(Part index) const { return scratch_->data() + index * (2 * size_ + 4 * kGap); }
-  Leaf<T>* spectrum() const { return reinterpret_cast<Leaf<T>*>(part(kSpectrum)); }
-  Leaf<T>* sum() const { return reinterpret_cast<Leaf<T>*>(part(kSum)); }
+  Leaf<T>* leaves(Part index) const { return reinterpret_cast<Leaf<T>*>(part(index)); }
 
   Frame<T> frame(Part index, Range positions) const {
     return {part(index), part(index) + size_ + kGap, size_, positions};
@@ -167,11 +168,12 @@ class Spectral {
     if (adds) {
       LSWM_UNROLL
       for (int j = 0; j < kLeafVectors; ++j) {
-        sum.at[j] = multiply_add(conjugate(z.at[j]), g.at[j], sum.at[j]);
+        sum.at[j] = {sum.at[j].re + g.at[j].re * z.at[j].re + g.at[j].im * z.at[j].im,
+                     sum.at[j].im + g.at[j].im * z.at[j].re - g.at[j].re * z.at[j].im};
       }
     } else {
       LSWM_UNROLL
-      for (int j = 0; j < kLeafVectors; ++j) sum.at[j] = times_conjugate(g.at[j], z.at[j]);
+      for (int j = 0; j < kLeafVectors; ++j) sum.at[j] = turned_back(g.at[j], z.at[j]);
     }
   }
 
@@ -180,7 +182,7 @@ class Spectral {
   const Fft<T>* fft_ = nullptr;
   int64_t size_ = 0;
   Reach reach_{};
-  bool has_sum_ = false, filter_may_flush_ = false;
+  bool has_sum_ = false, filter_may_flush_ = false, z_may_flush_ = false;
   Leaf<T> z_leaf_{};  // waits here while the same leaf of g is transformed
 };
 

@@ -84,19 +84,17 @@ class Tile {
         static_cast<const T*>(step_.spectra) + 2 * (filter * 2 * step_.span + at_.size);
     std::copy_n(inputs, at_.size, re);
     fft_->for_each_leaf({signal}, [&](int64_t leaf) {
+      conv::Leaf<T> f;  // the stored points are pairs in the tree's order
+      LSWM_UNROLL
+      for (int j = 0; j < conv::kLeafVectors; ++j) {
+        const T* const stored = spectrum + 2 * (leaf * conv::kLeafSize<T> + j * kSide);
+        f.at[j] = {load(stored), load(stored + kSide)};
+        unzip(f.at[j].re, f.at[j].im);
+      }
+      fft_->arrange(f);
       conv::Leaf<T> x = fft_->finish(signal, leaf);
       LSWM_UNROLL
-      for (int j = 0; j < conv::kLeafVectors; j += 2) {
-        // The stored points are pairs in the tree's order. A leaf has its even points in one vector
-        // and its odd points in the next.
-        const T* const stored = spectrum + 2 * (leaf * conv::kLeafSize<T> + j * kSide);
-        conv::Points<T> even = {load(stored), load(stored + kSide)};
-        conv::Points<T> odd = {load(stored + 2 * kSide), load(stored + 3 * kSide)};
-        unzip(even.re, even.im), unzip(odd.re, odd.im);
-        unzip(even.re, odd.re), unzip(even.im, odd.im);
-        x.at[j] = x.at[j] * even;
-        x.at[j + 1] = x.at[j + 1] * odd;
-      }
+      for (int j = 0; j < conv::kLeafVectors; ++j) x.at[j] = x.at[j] * f.at[j];
       fft_->start_inverse(x, signal, leaf);
     });
   }

@@ -1,19 +1,18 @@
 """The convolution on the fused C++ kernels of csrc/cpu/conv. The structs are those of conv.h."""
 
-import sys
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lswm_kernels._core.tensors import unit_stride
-from lswm_kernels.conv.backends import unfused
 from lswm_kernels.conv.backends.contract import Call, Gradients
 from lswm_kernels.runtime import cpu
 from lswm_kernels.runtime.devices import MissingSoftware
 from lswm_kernels.runtime.structs import pack
 
 ELEMENTS = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2}
 LEAST_THREADED = 2**13  # values in u; fewer take less time than waking another thread
 
 
@@ -30,7 +29,7 @@ class ConvTaps(NamedTuple):
     length: int = 0
 
 
-class ConvSkip(NamedTuple):
+class ConvScalars(NamedTuple):
     data: Tensor | None = None
     stride: int = 0
     size: int = 0
@@ -42,7 +41,8 @@ class ConvOperands(NamedTuple):
     post_gate: ConvRows
     kernel: ConvTaps
     reverse_kernel: ConvTaps
-    skip: ConvSkip
+    skip: ConvScalars
+    bias: ConvScalars
 
 
 class ConvCall(NamedTuple):
@@ -52,6 +52,7 @@ class ConvCall(NamedTuple):
     length: int
     filters: int
     circular: bool
+    activation: int
     resets: Tensor | None
     threads: int
     operands: ConvOperands
@@ -68,7 +69,7 @@ class ConvBackward(NamedTuple):
     gradients: ConvOperands
 
 
-_NO_ROWS, _NO_TAPS, _NO_SKIP = ConvRows(), ConvTaps(), ConvSkip()
+_NO_ROWS, _NO_TAPS, _NO_SCALARS = ConvRows(), ConvTaps(), ConvScalars()
 
 
 def unsupported(device: torch.device, dtype: torch.dtype, length: int) -> str | None:
@@ -79,17 +80,13 @@ def unsupported(device: torch.device, dtype: torch.dtype, length: int) -> str | 
 
 
 def forward(call: Call, y: Tensor) -> None:
-    if unfused.is_needed(call):
-        return unfused.forward(forward, call, y)
     arguments = ConvForward(_call(call, call.u, call.pre_gate, call.post_gate, True), _rows(y))
     cpu.call("conv_forward", pack(arguments), threaded=arguments.call.threads > 1)
 
 
 def backward(call: Call, dy: Tensor, gradients: Gradients) -> None:
-    if unfused.is_needed(call):
-        return unfused.backward(sys.modules[__name__], call, dy, gradients)
     arguments = ConvBackward(
-        _call(call, *gradients.rows_read(call), gradients.needs_f),
+        _call(call, *gradients.rows_read(call), gradients.needs_f or call.activation is not None),
         _rows(dy),
         ConvOperands(
             _rows(gradients.u),
@@ -97,7 +94,8 @@ def backward(call: Call, dy: Tensor, gradients: Gradients) -> None:
             _rows(gradients.post_gate),
             _taps(gradients.kernel),
             _taps(gradients.reverse_kernel),
-            _skip(gradients.skip),
+            _scalars(gradients.skip),
+            _scalars(gradients.bias),
         ),
     )
     cpu.call("conv_backward", pack(arguments), threaded=arguments.call.threads > 1)
@@ -114,6 +112,7 @@ def _call(
         length,
         call.kernel.shape[0],
         call.circular,
+        ACTIVATIONS[call.activation],
         None if call.resets is None else call.resets.contiguous(),
         torch.get_num_threads() if batch * channels * length >= LEAST_THREADED else 1,
         ConvOperands(
@@ -122,7 +121,8 @@ def _call(
             _rows(post_gate),
             _taps(call.kernel, reads_f),
             _taps(call.reverse_kernel, reads_f),
-            _skip(call.skip if reads_f else None),
+            _scalars(call.skip if reads_f else None),
+            _scalars(call.bias),
         ),
     )
 
@@ -145,5 +145,5 @@ def _taps(taps: Tensor | None, used: bool = True) -> ConvTaps:
     return ConvTaps(taps, taps.stride(0), taps.shape[1])
 
 
-def _skip(skip: Tensor | None) -> ConvSkip:
-    return _NO_SKIP if skip is None else ConvSkip(skip, skip.stride(0), skip.shape[0])
+def _scalars(values: Tensor | None) -> ConvScalars:
+    return _NO_SCALARS if values is None else ConvScalars(values, values.stride(0), len(values))
