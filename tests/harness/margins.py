@@ -9,7 +9,14 @@ import pytest
 
 from lswm_kernels.runtime import cache, self_test
 
-_PLANTS_FAULTS = ("test_self_test", "test_tuning", "test_training_on", "test_races", "test_barrier")
+_PLANTS_FAULTS = (
+    "test_denormals",
+    "test_self_test",
+    "test_tuning",
+    "test_training_on",
+    "test_races",
+    "test_barrier",
+)
 _shares = []  # for each trial, its largest error over that result's limit
 
 

@@ -11,7 +11,7 @@ from lswm_kernels.recurrence.backends.contract import Backward, Forward, Sizes, 
 from lswm_kernels.recurrence.reference import Control
 from lswm_kernels.runtime.self_test import Trial
 
-# Limits of the relative error. Sound kernels stay below a quarter of each.
+# Limits of the relative error. Sound kernels stay below a third of each.
 _FP32_LIMIT = 2e-5
 _EPSILONS = 3  # of the dtype to which a kernel rounds its operands
 _TF32_EPSILON = 2**-9  # twice that of its 10 bits, since tensor cores truncate to them
