@@ -1,15 +1,18 @@
-"""Runs an operator on each process's share of some DTensors.
+"""Runs an operator or a layer on each process's share of some DTensors.
 
 The operators apply their rules around their ops, and not to them. What an op saves for its backward
 then stays with its process, where DTensor cannot redistribute it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from lswm_kernels._core.stretches import Stretches
 
 
 class Shares:
@@ -22,21 +25,108 @@ class Shares:
     def placements(self, tensor: Tensor) -> Sequence[Placement]:
         return tensor.placements if isinstance(tensor, DTensor) else self.replicated
 
+    def distributed(self, tensor: Tensor) -> DTensor:
+        return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, self.mesh)
+
     def local(self, tensor: Tensor | None, placements: Any, gradient_placements: Any = None) -> Any:
         """This process's share, once `tensor` lies as `placements` say."""
         if tensor is None:
             return None
-        if not isinstance(tensor, DTensor):
-            if not tensor.requires_grad and tuple(placements) == self.replicated:
-                return tensor
-            tensor = DTensor.from_local(tensor, self.mesh)
+        plain = not isinstance(tensor, DTensor) and not tensor.requires_grad
+        if plain and tuple(placements) == self.replicated:
+            return tensor
+        placed = self.distributed(tensor)
         # Even an idle `redistribute` would sum the gradients over the processes in the backward.
-        if tensor.placements != tuple(placements):
-            tensor = tensor.redistribute(placements=placements)
-        return tensor.to_local(grad_placements=gradient_placements)
+        if placed.placements != tuple(placements):
+            placed = placed.redistribute(placements=placements)
+        return placed.to_local(grad_placements=gradient_placements)
 
-    def whole(self, share: Tensor, placements: Any, like: Tensor) -> Tensor:
+    def whole(self, share: Tensor, placements: Any, like: Tensor) -> DTensor:
         """The DTensor that these shares make up. `like` gives its shape and its strides."""
         return DTensor.from_local(
             share, self.mesh, placements, shape=torch.Size(like.shape), stride=like.stride()
         )
+
+    def stretches(self, sequence: Tensor, time: int) -> Stretches | None:
+        """How `sequence` is split along its axis `time`, if it is."""
+        dims = [dim for dim, own in enumerate(self.placements(sequence)) if own.is_shard(time)]
+        if not dims:
+            return None
+        if len(dims) > 1:
+            raise ValueError(
+                "time can be split along only one dimension of the mesh; flatten the others into it"
+            )
+        stretches = Stretches(self.mesh.get_group(dims[0]), sequence.shape[time])
+        held = self.distributed(sequence).to_local().shape[time]
+        if held != stretches.sizes[stretches.rank]:
+            raise ValueError(
+                f"{stretches.length} steps must be split as torch.chunk splits them, into "
+                f"{stretches.sizes}, but process {stretches.rank} holds {held}"
+            )
+        return stretches
+
+
+class LayerShares(Shares):
+    """For a layer whose input [B, T, ...] is split by time, and perhaps by rows too.
+
+    The layer runs on local tensors, since DTensor's own rules could gather the sequence.
+    """
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__(x)
+        self.sequences, self._shape = tuple(self.placements(x)), x.shape[:2]
+        if not set(self.sequences) <= {Shard(0), Shard(1), Replicate()}:
+            raise ValueError(
+                "an input that is split by time can otherwise be split only by rows, but its "
+                f"placements are {self.sequences}"
+            )
+        self.over_time: Any = self.stretches(x, 1)
+        self.x = self.local(x, self.sequences)
+
+    def by_rows(self, axis: int, over_time: Placement | None = None) -> list[Placement]:
+        """For a tensor with the input's rows along `axis`, which is whole in time by default."""
+        known = {Shard(0): Shard(axis), Replicate(): Replicate()}
+        return [
+            known.get(own, Replicate() if over_time is None else over_time)
+            for own in self.sequences
+        ]
+
+    def own_rows(self, tensor: Tensor | None, axis: int = 0) -> Any:
+        """This process's rows of such a tensor."""
+        return self.local(tensor, self.by_rows(axis), self.by_rows(axis, Partial()))
+
+    def sequence(self, y: Tensor) -> DTensor:
+        """The output whose share is `y`, which lies as the input does."""
+        like = torch.empty(*self._shape, *y.shape[2:], device="meta")
+        return self.whole(y.contiguous(), self.sequences, like)
+
+    @contextmanager
+    def local_weights(self, *modules: nn.Module) -> Iterator[None]:
+        """Within this, these modules' parameters and buffers read as plain local tensors."""
+        gradients = [own if own == Replicate() else Partial() for own in self.sequences]
+        shadowed = []
+        try:
+            for module in (each for root in modules for each in root.modules()):
+                own = (
+                    *module.named_parameters(recurse=False),
+                    *module.named_buffers(recurse=False),
+                )
+                for name, tensor in own:
+                    self._check_replicated(name, tensor)
+                    # An instance's own attribute hides the parameter, which stays registered.
+                    vars(module)[name] = self.local(tensor, self.replicated, gradients)
+                    shadowed.append((module, name))
+            yield
+        finally:
+            for module, name in shadowed:
+                del vars(module)[name]
+
+    def _check_replicated(self, name: str, tensor: Tensor) -> None:
+        if isinstance(tensor, DTensor) and (
+            tensor.device_mesh != self.mesh or tensor.placements != self.replicated
+        ):
+            raise ValueError(
+                f"with an input that is split by time, `{name}` must be replicated on the input's "
+                f"mesh, but it is {tensor.placements} on {tensor.device_mesh}. Use "
+                "distribute_module, and give fully_shard the whole layer or what holds it"
+            )

@@ -44,6 +44,13 @@ def any_is_sharded(arguments: Iterable[object]) -> bool:
     return False
 
 
+def is_split(tensor: Any, axis: int) -> bool:
+    """Whether `tensor` is a DTensor that is split along this axis."""
+    return type(tensor) is not Tensor and any(
+        placement.is_shard(axis) for placement in getattr(tensor, "placements", ())
+    )
+
+
 def widened(tensor: Tensor) -> Tensor:
     """In the dtype that arithmetic uses: fp32, unless it is fp64."""
     return tensor if tensor.dtype.itemsize >= 4 else tensor.float()

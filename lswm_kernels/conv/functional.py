@@ -97,7 +97,7 @@ def run(call: Call, backend: str | None, channel_major: bool) -> Tensor:
     if any_is_sharded(call):
         from lswm_kernels.conv.integrations.sharding import run_locally
 
-        return run_locally(lambda share: run(share, backend, channel_major), call, channel_major)
+        return run_locally(call, backend, channel_major)
     to_onnx = exporting_to_onnx()
     op = ops.convolution
     if call.resets is not None and not call.u.is_meta:

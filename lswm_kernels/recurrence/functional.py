@@ -95,6 +95,10 @@ def lswm(
         padding = padding_mask(checked_lengths(lengths, rows, steps, x.device), steps)
     if resets is not None:
         check_tensor("resets", resets, (rows, steps), (torch.bool,), x.device)
+    if padding is not None and resets is not None and any_is_sharded((padding, resets)):
+        from lswm_kernels._core.sharding import Shares
+
+        padding, resets = map(Shares(padding, resets).distributed, (padding, resets))
     y, final = run(Inputs(x, weight, bias, initial, control_of(padding, resets)), options)
     return y, unstacked(final)
 
@@ -104,7 +108,7 @@ def run(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
     if any_is_sharded(inputs):
         from lswm_kernels.recurrence.integrations.sharding import run_locally
 
-        return run_locally(lambda share: run(share, options), inputs)
+        return run_locally(inputs, options)
     x, weight, bias, state, control, input_scale, output_gain = inputs
     autocast, precise = autocast_dtype(x), state_dtype(x.dtype)
     state, bias = default_state(x) if state is None else cast(state, precise), cast(bias, precise)

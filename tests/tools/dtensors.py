@@ -47,9 +47,8 @@ def convolutions(mesh):
     check_conv(mesh, random_problem(2, 5, 20, dtype=torch.float64), Shard(1), Shard(0))
     check_conv(mesh, activated.shared(1), Shard(1), Replicate(), skip=Shard(0))
     check_conv(mesh, problem.shared(1, own_skips=False), Shard(1), Replicate())
-    # These cannot run as they lie: one would cut a filter's channels, and the other time.
+    # This cannot run as it lies, since it would cut a filter's channels.
     check_conv(mesh, problem.shared(3), Shard(1), Shard(0), communicates=True)
-    check_conv(mesh, problem, Shard(2), Replicate(), communicates=True)
 
 
 def check_lswm(mesh, p, features, parameters, communicates=False, **options):
@@ -85,10 +84,9 @@ def recurrences(mesh):
     for features, parameters in ((Shard(0), Replicate()), (Shard(2), Shard(0))):
         check_lswm(mesh, masked, features, parameters)
         check_lswm(mesh, p.but(state=None), features, parameters, recompute=True)
-    # These cannot run as they lie: one would cut a head, and the other time.
+    # This cannot run as it lies, since it would cut a head.
     odd = recurrence.random_problem(2, 4, 2, heads=3, dtype=torch.float64)
     check_lswm(mesh, odd, Shard(2), Shard(0), communicates=True)
-    check_lswm(mesh, p, Shard(1), Replicate(), communicates=True)
 
     def by_heads(name, module, mesh):
         for key, parameter in module.named_parameters(recurse=False):

@@ -1,6 +1,5 @@
-"""The convolution on DTensors. Each process runs its own samples or filters."""
+"""The convolution on DTensors. Each process runs its own samples, filters or stretch of time."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,8 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from lswm_kernels._core.sharding import Shares
 from lswm_kernels.conv.backends.contract import Call, empty_rows
+from lswm_kernels.conv.functional import run
+from lswm_kernels.conv.integrations.time_split import over_time
 
 
 class Split(NamedTuple):
@@ -23,10 +24,11 @@ class Split(NamedTuple):
 
 _WHOLE = Split(Replicate(), Replicate(), Replicate(), Replicate(), Replicate())
 _BY_SAMPLES = Split(Shard(0), Replicate(), Replicate(), Shard(0), Replicate())
+_BY_TIME = _WHOLE._replace(rows=Shard(2))
 _BY_FILTERS = Split(Shard(1), Shard(0), Shard(0), Replicate(), Shard(0))
 
 
-def run_locally(run: Callable[[Call], Tensor], call: Call, channel_major: bool) -> Tensor:
+def run_locally(call: Call, backend: str | None, channel_major: bool) -> Tensor:
     shares = Shares(*call[:6], call.resets, call.bias)
     rows, kernels, skip, resets, bias = zip(*_splits(shares, call), strict=True)
 
@@ -36,32 +38,35 @@ def run_locally(run: Callable[[Call], Tensor], call: Call, channel_major: bool) 
         gradients = [Partial() if own == Replicate() != row else own for own, row in pairs]
         return shares.local(tensor, placements, gradients)
 
-    y = run(
-        Call(
-            shares.local(call.u, rows),
-            taps(call.kernel, kernels),
-            taps(call.skip, skip),
-            shares.local(call.pre_gate, rows),
-            shares.local(call.post_gate, rows),
-            taps(call.reverse_kernel, kernels),
-            call.circular,
-            shares.local(call.resets, resets),
-            taps(call.bias, bias),
-            call.activation,
-        )
+    share = Call(
+        shares.local(call.u, rows),
+        taps(call.kernel, kernels),
+        taps(call.skip, skip),
+        shares.local(call.pre_gate, rows),
+        shares.local(call.post_gate, rows),
+        taps(call.reverse_kernel, kernels),
+        call.circular,
+        shares.local(call.resets, resets),
+        taps(call.bias, bias),
+        call.activation,
     )
+    if stretches := shares.stretches(call.u, 2):
+        y = over_time(stretches, **share._asdict(), backend=backend)
+        y = y if channel_major else y.contiguous()
+    else:
+        y = run(share, backend, channel_major)
     return shares.whole(
         y, rows, empty_rows(torch.empty(call.u.shape, device="meta"), channel_major)
     )
 
 
 def _splits(shares: Shares, call: Call) -> list[Split]:
-    """Follows how u and the kernel lie. A split of time, or of a filter's channels, is gathered."""
+    """Follows how u and the kernel lie. A split within a filter's channels is gathered."""
     splits, channels, filters = [], call.u.shape[1], call.kernel.shape[0]
     ways = 1  # in which earlier dimensions of the mesh split the channels
     placed = zip(shares.placements(call.u), shares.placements(call.kernel), strict=True)
     for processes, (u, kernel) in zip(shares.mesh.shape, placed, strict=True):
-        split = _BY_SAMPLES if u == Shard(0) else _WHOLE
+        split = _BY_SAMPLES if u == Shard(0) else _BY_TIME if u == Shard(2) else _WHOLE
         if split == _WHOLE and (u == Shard(1) or kernel == Shard(0)):
             if filters == channels or filters % (ways * processes) == 0:
                 split, ways = _BY_FILTERS, ways * processes

@@ -12,7 +12,7 @@ from lswm_kernels._core.constants import Entries, WithConstants
 from lswm_kernels._core.decoder import Decoder
 from lswm_kernels._core.decoder_weights import reading
 from lswm_kernels._core.lengths import checked_lengths
-from lswm_kernels._core.tensors import without_autocast
+from lswm_kernels._core.tensors import is_split, without_autocast
 from lswm_kernels.conv import backends, migrations
 from lswm_kernels.conv.functional import check_resets
 from lswm_kernels.conv.layers.butterfly import Butterfly
@@ -73,7 +73,23 @@ class ConvLayer(WithConstants):
         lengths = self._checked(x, "B", lengths, rate)
         if resets is not None:
             check_resets(resets, x.shape[0], x.shape[1])
+        if is_split(x, 1):
+            return self._over_time(x, lengths, resets, rate)
         return self._padded_formula(x, Run(self.backend, rate, lengths, resets))
+
+    def _over_time(self, x: Tensor, lengths: Any, resets: Any, rate: float) -> Tensor:
+        """`forward` on this process's stretch of a DTensor."""
+        from lswm_kernels._core.sharding import LayerShares
+
+        if self.options.butterfly:
+            raise ValueError("a learned butterfly cannot take an input that is split by time")
+        shares = LayerShares(x)
+        lengths, resets = shares.own_rows(lengths), shares.own_rows(resets)
+        run = Run(self.backend, rate, lengths, resets)
+        run.stretches = shares.over_time
+        run.lengths = None if lengths is None else shares.over_time.own_lengths(lengths)
+        with shares.local_weights(self):
+            return shares.sequence(self._padded_formula(shares.x, run))
 
     def prefill(
         self,
@@ -95,6 +111,8 @@ class ConvLayer(WithConstants):
             The output [B, L, d_model], and the cache after it.
         """
         self._check_generation(cache, optional=True)
+        if is_split(x, 1):
+            raise ValueError("prefill cannot take an input that is split by time")
         lengths = self._checked(x, "B" if cache is None else cache.batch_size, lengths, rate)
         if cache is not None and rate not in (1, cache.rate):
             raise ValueError(f"cache was started at rate={cache.rate}, got rate={rate}")

@@ -1,13 +1,16 @@
 """One learned convolution: its kernels, its skip, and the call to `fft_conv`."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lswm_kernels._core.compat import assert_on_device
+from lswm_kernels._core.stretches import Stretches
 from lswm_kernels._core.tensors import cast, widened
 from lswm_kernels.conv.functional import fft_conv
+from lswm_kernels.conv.integrations.time_split import over_time
 from lswm_kernels.conv.layers.butterfly import Butterfly
 from lswm_kernels.conv.layers.cache import FOREIGN_CACHE
 from lswm_kernels.conv.layers.kernels import FORMS
@@ -37,6 +40,7 @@ class Run:
         self.backend, self.rate, self.lengths, self.resets = backend, rate, lengths, resets
         self.before, self.doubts_cache = before, doubts_cache
         self.after: list[Stream] = []
+        self.stretches: Stretches | None = None  # if the rows are one process's stretch of time
 
 
 class Convolution(nn.Module):
@@ -81,11 +85,13 @@ class Convolution(nn.Module):
             y = y + for_each_channel(self.skip, u.shape[1])[:, None] * z
             return cast(gated(y, post_gate), u.dtype)
         generates, skip = run.before is not None, widened(self.skip)
-        kernel, reverse_kernel = self.taps(run.rate, None if generates else u.shape[2])
+        convolve: Any = fft_conv if run.stretches is None else partial(over_time, run.stretches)
+        length = u.shape[2] if run.stretches is None else run.stretches.length
+        kernel, reverse_kernel = self.taps(run.rate, None if generates else length)
         if generates:
             z = gated(widened(u), pre_gate)
             run.after.append(Stream.after(z, run.lengths, kernel, skip.clone(), run.backend))
-        return fft_conv(
+        return convolve(
             u,
             kernel,
             skip,

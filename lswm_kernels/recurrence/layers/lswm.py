@@ -21,7 +21,7 @@ from lswm_kernels._core.compat import stack
 from lswm_kernels._core.constants import Entries, WithConstants, constant
 from lswm_kernels._core.decoder import Decoder
 from lswm_kernels._core.lengths import checked_lengths, padding_mask, upload
-from lswm_kernels._core.tensors import widened
+from lswm_kernels._core.tensors import is_split, widened
 from lswm_kernels.recurrence import migrations
 from lswm_kernels.recurrence.decoder import LSWMDecoder
 from lswm_kernels.recurrence.functional import Options
@@ -251,6 +251,10 @@ class LSWM(WithConstants):
     ) -> tuple[Tensor, Tensor]:
         """x [B, T, input_size] through every layer. States are stacked: [cells, B, 5, hidden]."""
         options = Options(self.backend, self.parallel, self.recompute, self.grad_clip).checked()
+        if is_split(x, 1):
+            from lswm_kernels.recurrence.layers.time_split import layers_over_time
+
+            return layers_over_time(self, options, x, initial, lengths, resets)
         padding = None if lengths is None else padding_mask(lengths, x.shape[1])
         if padding is not None:  # NaN there would reach the gradients of what precedes the kernel
             x = x.masked_fill(padding[..., None], 0)
@@ -271,12 +275,16 @@ class LSWM(WithConstants):
             else:
                 y, *final = cells[layer](y, Run(options, states[layer], control, gain))
             finals += final
-            if layer and (residual := self.residual) is not None:
-                # Either way autograd gets a copy of the buffer, as in `_gain`.
-                factor = residual.clone() if gain is None else residual * gain
-                y = torch.addcmul(y, x, factor.to(y.dtype))
-            x = y
+            x = self._with_residual(y, x, gain) if layer else y
         return x, stack(finals, 0) if len(finals) > 1 else finals[0][None]
+
+    def _with_residual(self, y: Tensor, x: Tensor, gain: Tensor | None) -> Tensor:
+        """y already carries the gain."""
+        if (residual := self.residual) is None:
+            return y
+        # Either way autograd gets a copy of the buffer, as in `_gain`.
+        factor = residual.clone() if gain is None else residual * gain
+        return torch.addcmul(y, x, factor.to(y.dtype))
 
     def _constants(self) -> dict[str, Tensor | None]:
         return {
