@@ -24,7 +24,7 @@ from benchmarks.gpu.summary import Round
 from benchmarks.speed import SUITES, planned
 from lswm_kernels.cli import options
 from lswm_kernels.cli.families import FAMILIES
-from lswm_kernels.cli.models import MODELS
+from lswm_kernels.models import MIXERS
 
 PYTHON = [sys.executable]
 _CHECK = "lswm_kernels.cli.check_backend"
@@ -144,7 +144,7 @@ class Planner:
     def _stress_and_training(self) -> list[Stage]:
         stress = self.pytest("stress", 240, "tests/recurrence/test_stress.py", "-m", "gpu")
         train = ["-m", "lswm_kernels", "train", "--bf16", "--model"]
-        models = () if self.smoke else MODELS
+        models = () if self.smoke else MIXERS
         return [stress, *(self.stage(f"train-{x}", 240, [*train, x], _ONE_THREAD) for x in models)]
 
     def _sanitizers(self) -> list[Stage]:

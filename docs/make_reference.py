@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lswm_kernels
+from lswm_kernels import models
 
 PAGE = Path(__file__).with_name("reference.md")
 _GLOSSARY = "## Glossary"  # from here on, the page is written by hand
@@ -15,10 +16,13 @@ _HEADING = "# API reference\n\nMade from the docstrings by `python docs/make_ref
 
 
 def page() -> str:
-    names = sorted(lswm_kernels.__all__, key=str.lower)
+    public = {name: getattr(lswm_kernels, name) for name in lswm_kernels.__all__}
+    public |= {f"models.{name}": getattr(models, name) for name in models.__all__}
+    names = sorted(public, key=str.lower)
     # Anchors ignore case, so `lswm` gets the second one of its name.
-    contents = ", ".join(f"[`{n}`](#{n.lower()}{'-1' * (n == 'lswm')})" for n in names)
-    entries = [part for name in names for part in _entry(name, getattr(lswm_kernels, name))]
+    anchors = {name: name.lower().replace(".", "") for name in names} | {"lswm": "lswm-1"}
+    contents = ", ".join(f"[`{name}`](#{anchors[name]})" for name in names)
+    entries = [part for name in names for part in _entry(name, public[name])]
     glossary = PAGE.read_text("utf-8").partition(_GLOSSARY)[2]
     return "\n".join([_HEADING, contents + "\n", *entries, _GLOSSARY + glossary])
 

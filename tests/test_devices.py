@@ -10,9 +10,9 @@ from lswm_kernels import LSWM, ConvStream, H3Conv, LongConv, LSWMEncoder, fft_co
 from lswm_kernels._core import lengths as lengths_module
 from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.cli import main
-from lswm_kernels.cli.models import MODELS
 from lswm_kernels.cli.text import Text
 from lswm_kernels.cli.training import Recipe, Run
+from lswm_kernels.models import MIXERS
 from lswm_kernels.recurrence.backends import cuda as cuda_backend
 from lswm_kernels.runtime import devices
 from tests.harness.first_use import new_machine  # noqa: F401
@@ -225,7 +225,7 @@ def test_a_layer_is_built_on_the_gpu_and_loaded_from_the_host(name):
         copy.deepcopy(layer)(randn(GPU, B, T, D))
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", MIXERS)
 def test_a_step_of_train(model):
     def prepare(device):
         run = Run(Recipe(model, D, context=T, batch_size=B, steps=2), Text(None, T), device)
@@ -234,7 +234,7 @@ def test_a_step_of_train(model):
     check(prepare)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", MIXERS)
 def test_train_saves_resumes_and_samples(model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("lswm_kernels.cli.train._SAMPLE_BYTES", 3)
     text, file = tmp_path / "text", str(tmp_path / "run.pt")

@@ -1,4 +1,4 @@
-"""Byte-level language models on each of the library's layers."""
+"""What `train` measures, and the plainer model that its runs had up to release 0.2."""
 
 import math
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lswm_kernels import LSWM, H3Conv, LongConv, LSWMState
+from lswm_kernels import LSWM, H3Conv, LongConv
+from lswm_kernels.models import Block, BlocksDecoder, LanguageDecoder
 
-MODELS = ("lswm", "longconv", "h3")
 VOCABULARY = 256
 TEMPERATURE = 0.7
 
@@ -21,16 +21,16 @@ class Recurrent(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.lswm(x)[0]
 
-    def resume(self, x: Tensor, state: LSWMState | None) -> tuple[Tensor, LSWMState]:
-        return self.lswm(x, state)
+    def decoder(self, slots: int) -> Any:
+        return self.lswm.decoder(slots)
 
 
 class Convolutional(nn.Module):
-    """Pre-norm residual blocks."""
+    """Pre-norm residual blocks, with no MLPs."""
 
     def __init__(self, kind: type, width: int, layers: int, context: int, **options: Any) -> None:
         super().__init__()
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))
+        self.norms: Any = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))
         self.mixers: Any = nn.ModuleList(kind(width, context, **options) for _ in range(layers))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -38,17 +38,11 @@ class Convolutional(nn.Module):
             x = x + mixer(norm(x))
         return x
 
-    def resume(self, x: Tensor, caches: list[Any] | None) -> tuple[Tensor, list[Any]]:
-        """A whole prompt with no caches, and one position at a time from then on."""
-        following = []
-        for index, (norm, mixer) in enumerate(zip(self.norms, self.mixers, strict=True)):
-            if caches is None:
-                y, cache = mixer.prefill(norm(x))
-            else:
-                y, cache = mixer.step(norm(x[:, 0]), caches[index])
-            x = x + y.view_as(x)
-            following.append(cache)
-        return x, following
+    def decoder(self, slots: int) -> Any:
+        blocks = [Block(mixer, mlp_ratio=0) for mixer in self.mixers]
+        for block, norm in zip(blocks, self.norms, strict=True):
+            block.norm = norm
+        return BlocksDecoder(blocks, slots)
 
 
 class ByteModel(nn.Module):
@@ -68,22 +62,29 @@ class ByteModel(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.body(self.embedding(tokens)))
 
-    @torch.no_grad()
-    def sample(self, prompt: Tensor, count: int, temperature: float = TEMPERATURE) -> Tensor:
-        """The `count` bytes that follow prompt [B, T]. A temperature of 0 takes the likeliest."""
-        tokens, memory = [prompt], None
-        for _ in range(count):
-            y, memory = self.body.resume(self.embedding(tokens[-1]), memory)
-            logits = self.head(y[:, -1])
-            # With Gumbel noise added, the largest logit is a draw from the softmax.
-            noise = -torch.empty_like(logits).exponential_().log()
-            tokens.append((logits + temperature * noise).argmax(1, keepdim=True))
-        return torch.cat(tokens[1:], 1)
+    def decoder(self, slots: int) -> LanguageDecoder:
+        return LanguageDecoder(self.embedding, self.body.decoder(slots), self.head)
 
 
 def bits_per_byte(model: nn.Module, windows: Tensor) -> Tensor:
     logits = model(windows[:, :-1])
     return nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()) / math.log(2)
+
+
+def bits_in_stretches(model: nn.Module, windows: Tensor, mesh: Any) -> Tensor:
+    """`bits_per_byte`, where all processes have the same windows and each takes a stretch of them.
+
+    Its backward gives every process the whole gradient.
+    """
+    from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+
+    tokens, targets = (
+        distribute_tensor(part, mesh, [Shard(1)], src_data_rank=None)
+        for part in (windows[:, :-1], windows[:, 1:])
+    )
+    logits = model(tokens).to_local().flatten(0, 1)
+    nats = nn.functional.cross_entropy(logits, targets.to_local().flatten(), reduction="sum")
+    return DTensor.from_local(nats, mesh, [Partial()]).full_tensor() / targets.numel() / math.log(2)
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """The file that `train --save` writes. `torch.load(FILE, weights_only=True)` gives a dictionary:
 
-format, version: "lswm-kernels train", 2
-recipe, step: the options, and the number of steps taken
+format, version: "lswm-kernels train", 3
+recipe, step: the options, and the number of steps taken. Before version 3 the model was always a
+    `ByteModel`, which `blocks=False` now stands for.
 text: the texts' paths, and none for Python's manual. Version 1 had one path, or None.
 text_sha256: the hash of the training bytes followed by the validation bytes
 model, average: the state_dicts of the latest weights and of their running average
@@ -22,8 +23,9 @@ from lswm_kernels.cli import files, interrupts
 from lswm_kernels.cli.models import ByteModel
 from lswm_kernels.cli.text import Text
 from lswm_kernels.cli.training import Recipe, Run
+from lswm_kernels.models import LanguageModel
 
-_FORMAT, _VERSION = "lswm-kernels train", 2
+_FORMAT, _VERSION = "lswm-kernels train", 3
 
 
 class Destination:
@@ -76,14 +78,15 @@ class RunFile:
         if version > _VERSION:
             raise ValueError(f"{path} is from a later release; upgrade lswm-kernels")
         with self._reading():
-            self.recipe, self.step = Recipe(**self._content["recipe"]), int(self._content["step"])
+            recipe = self._content["recipe"] | ({"blocks": False} if version < 3 else {})
+            self.recipe, self.step = Recipe(**recipe), int(self._content["step"])
             names = self._content["text"]
             if version == 1:
                 names = [] if names is None else [names]
             self.text_paths = [Path(name) for name in names]
             self._text_sha256 = self._content["text_sha256"]
 
-    def trained_model(self) -> ByteModel:
+    def trained_model(self) -> LanguageModel | ByteModel:
         with self._reading():
             model = self.recipe.new_model()
             model.load_state_dict(self._content["average"])

@@ -46,6 +46,6 @@ def run(arguments: argparse.Namespace) -> int:
     prompt = os.fsencode(arguments.prompt)
     torch.manual_seed(arguments.seed)
     tokens = torch.tensor([list(prompt or b"\n")], device=device)
-    continuation = model.sample(tokens, arguments.length, arguments.temperature)
+    continuation = model.decoder(1).sample(tokens, arguments.length, arguments.temperature)
     print((prompt + bytes(continuation[0].tolist())).decode(errors="replace"))
     return 0

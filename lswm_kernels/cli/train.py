@@ -16,11 +16,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lswm_kernels.cli import interrupts, options
-from lswm_kernels.cli.models import MODELS, mean_bits_per_byte
+from lswm_kernels.cli.models import TEMPERATURE, bits_per_byte, mean_bits_per_byte
 from lswm_kernels.cli.run_file import Destination, RunFile
 from lswm_kernels.cli.text import Text
 from lswm_kernels.cli.training import Recipe, Run, backpropagate
 from lswm_kernels.conv import backends as conv_backends
+from lswm_kernels.models import MIXERS
 from lswm_kernels.recurrence import backends as recurrence_backends
 from lswm_kernels.runtime.devices import synchronize
 
@@ -32,8 +33,8 @@ _FIXED_IN_A_STORED_RUN = ("model", "width", "layers", "context", "seed")
 _EPILOG = """Each text's last tenth is for validation. The learning rate rises for 20 steps, and
 after 500 falls as one over the step's square root. The model that is evaluated and sampled is a
 running average of the weights. A resumed run takes its options from the file, and only reads it.
-You may change --steps, --lr, --batch-size, --bf16, --device and --backend, and give --text again if
-the text has moved."""
+You may change --steps, --lr, --batch-size, --bf16, --split-context, --device and --backend,
+and give --text again if the text has moved."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,25 +49,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="any files (default: Python's reference manual)",
     )
-    add("--model", choices=MODELS, help=f"(default: {Recipe.model})")
+    add(
+        "--model",
+        type=mixers,
+        metavar="NAMES",
+        help=f"{', '.join(MIXERS)}, or several with commas, which the layers take in turn "
+        f"(default: {Recipe.model})",
+    )
     for flag, default, meaning in [
         ("--steps", Recipe.steps, "optimiser steps in all"),
         ("--batch-size", Recipe.batch_size, "rows in each process's batch"),
         ("--context", Recipe.context, "bytes in a row"),
         ("--width", Recipe.width, "features"),
-        ("--layers", Recipe.layers, "layers"),
+        ("--layers", "one for each name", "blocks"),
     ]:
         add(flag, type=options.count, metavar="N", help=f"{meaning} (default: {default})")
     add("--lr", type=options.rate, help="peak learning rate (default: 0.01, less when wide)")
     options.add_device(parser)
     add("--backend", help="(default: the fastest)")
     add("--bf16", action="store_true", default=None, help="train under bfloat16 autocast")
+    add(
+        "--split-context",
+        action="store_true",
+        default=None,
+        help="under torchrun, give each process a stretch of the same rows, not rows of its own",
+    )
     add("--seed", type=options.seed, help=f"(default: {Recipe.seed})")
     add_file = functools.partial(add, action=options.Single, type=Path, metavar="FILE")
     add_file("--save", help="store the run as it goes, and on Ctrl-C")
     add("--force", action="store_true", help="let --save replace a file that is not being resumed")
     add("--save-every", type=options.rate, default=60, metavar="SECONDS", help="(default: 60)")
     add_file("--resume", help="go on with a stored run, up to --steps")
+
+
+def mixers(text: str) -> str:
+    names = [name.strip() for name in text.split(",")]
+    if not set(names) <= set(MIXERS):
+        raise argparse.ArgumentTypeError(
+            f"each name must be one of {', '.join(MIXERS)}, got {text}"
+        )
+    return ",".join(names)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -96,21 +118,26 @@ def run(arguments: argparse.Namespace) -> int:
             steps_per_second = _fit(training, destination, arguments.save_every)
 
     if steps_per_second:
-        tokens = recipe.batch_size * recipe.context * processes
+        tokens = recipe.batch_size * recipe.context * (1 if recipe.split_context else processes)
         print(f"tokens per second: {steps_per_second * tokens:,.0f}")
-    _report(training, backend)
+    _report(training, arguments.backend)
     return 0
 
 
 def _recipe(arguments: argparse.Namespace, stored: RunFile | None) -> Recipe:
-    values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Recipe)}
+    values = {field.name: vars(arguments).get(field.name) for field in dataclasses.fields(Recipe)}
     given = {name: value for name, value in values.items() if value is not None}
     if stored is None:
+        named = len(given.get("model", Recipe.model).split(","))
+        if given.setdefault("layers", named) < named:
+            raise ValueError(f"--model names {named} layers, but --layers is {given['layers']}")
         return Recipe(**given)
     recipe = dataclasses.replace(stored.recipe, **given)
     for name in _FIXED_IN_A_STORED_RUN:
         if (then := getattr(stored.recipe, name)) != (now := getattr(recipe, name)):
             raise ValueError(f"{stored.path} was trained with --{name} {then}, not {now}")
+    if recipe.split_context and not recipe.blocks:
+        raise ValueError(f"{stored.path} began before release 0.3, and cannot split its context")
     if recipe.steps < stored.step:
         raise ValueError(f"{stored.path} is at step {stored.step}, past --steps {recipe.steps}")
     return recipe
@@ -127,18 +154,29 @@ def _destination(arguments: argparse.Namespace, text: Text) -> Destination:
 
 def _backend(recipe: Recipe, name: str | None, device: torch.device) -> str:
     dtype = torch.bfloat16 if recipe.bf16 and device.type == "cuda" else torch.float32
-    if recipe.model == "lswm":
-        return recurrence_backends.choose(name, device, dtype, recipe.width)
-    return conv_backends.choose(name, device, dtype, recipe.context)
+    chosen = [
+        recurrence_backends.choose(name, device, dtype, recipe.width)
+        if mixer == "lswm"
+        else conv_backends.choose(name, device, dtype, recipe.context)
+        for mixer in recipe.mixers
+    ]
+    return " and ".join(dict.fromkeys(chosen))
 
 
 def _check_memory(recipe: Recipe, device: torch.device) -> None:
     """Linux grants more memory than it has, and then kills the process without a word."""
     if sys.platform != "linux" or device.type != "cpu":
         return
+    turn = len(recipe.mixers)
     with torch.device("meta"):
-        layer = dataclasses.replace(recipe, layers=1).new_model().body
-    needed = _BYTES_PER_PARAMETER * recipe.layers * sum(p.numel() for p in layer.parameters())
+        one, two = (
+            sum(
+                p.numel()
+                for p in dataclasses.replace(recipe, layers=layers).new_model().parameters()
+            )
+            for layers in (turn, 2 * turn)
+        )
+    needed = _BYTES_PER_PARAMETER * (one + (two - one) * (recipe.layers / turn - 1))
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:
         raise MemoryError(
@@ -186,7 +224,7 @@ def _fit(training: Run, destination: Destination | None, seconds_between_saves: 
             print(f"saved: {destination.path}, at step {training.step}")
 
 
-def _report(training: Run, backend: str) -> None:
+def _report(training: Run, backend: str | None) -> None:
     recipe, text, model = training.recipe, training.text, training.average
     validation = text.validation_windows().to(training.device)
     bits = mean_bits_per_byte(model, validation, recipe.batch_size)
@@ -198,18 +236,18 @@ def _report(training: Run, backend: str) -> None:
     print(f"speed-up over the reference: {reference / ours:.1f}x (whole model, forward + backward)")
 
     torch.manual_seed(recipe.seed)
-    sample = model.sample(validation[:1, :_PROMPT_BYTES], _SAMPLE_BYTES)
+    sample = model.decoder(1).sample(validation[:1, :_PROMPT_BYTES], _SAMPLE_BYTES, TEMPERATURE)
     print(f"sample: {bytes(sample[0].tolist()).decode(errors='replace')!r}")
     print(f"validation bits per byte: {bits:.3f}")
 
 
-def _gradient_seconds(recipe: Recipe, backend: str, windows: Tensor) -> float:
+def _gradient_seconds(recipe: Recipe, backend: str | None, windows: Tensor) -> float:
     model = recipe.new_model(backend).to(windows.device)
     torch.set_flush_denormal(True)  # or they would slow the reference
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        backpropagate(model, windows, recipe.bf16)
+        backpropagate(functools.partial(bits_per_byte, model), windows, recipe.bf16)
         synchronize(windows.device)
         times.append(time.perf_counter() - start)
     torch.set_flush_denormal(False)

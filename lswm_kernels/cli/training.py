@@ -6,9 +6,11 @@ is a running average of the weights (Shamir and Zhang, arXiv 1212.1824).
 """
 
 import copy
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,17 +21,20 @@ from torch import Tensor, nn
 from lswm_kernels import parameter_groups
 from lswm_kernels._core.lengths import upload
 from lswm_kernels.cli import interrupts
-from lswm_kernels.cli.models import ByteModel, bits_per_byte
+from lswm_kernels.cli.models import VOCABULARY, ByteModel, bits_in_stretches, bits_per_byte
 from lswm_kernels.cli.text import Text
+from lswm_kernels.models import LanguageModel
 
 _WARM_UP_STEPS = 20
 _STEPS_AT_PEAK = 500  # after these the rate falls as 1/√step
 _AVERAGE_POWER = 12  # step t counts in proportion to t¹², so the last tenth has three quarters
 
+Loss = Callable[[Tensor], Tensor]  # of some windows
+
 
 @dataclass(frozen=True)
 class Recipe:
-    model: str = "lswm"
+    model: str = "lswm"  # or several mixers with commas, which the layers take in turn
     width: int = 128
     layers: int = 1
     context: int = 128
@@ -38,9 +43,18 @@ class Recipe:
     lr: float | None = None
     bf16: bool = False
     seed: int = 0
+    split_context: bool = False
+    blocks: bool = True  # False in runs that began before there was a `LanguageModel`
 
-    def new_model(self, backend: str | None = None) -> ByteModel:
-        return ByteModel(self.model, self.width, self.layers, self.context, backend=backend)
+    @property
+    def mixers(self) -> list[str]:
+        return self.model.split(",")
+
+    def new_model(self, backend: str | None = None) -> LanguageModel | ByteModel:
+        if not self.blocks:
+            return ByteModel(self.model, self.width, self.layers, self.context, backend=backend)
+        mixers = [*itertools.islice(itertools.cycle(self.mixers), self.layers)]
+        return LanguageModel(VOCABULARY, self.width, mixers, self.context, backend=backend)
 
     def lr_at(self, step: int) -> float:
         """For the first step, `step` is 1."""
@@ -48,7 +62,7 @@ class Recipe:
         return peak * min(step / _WARM_UP_STEPS, 1, math.sqrt(_STEPS_AT_PEAK / step))
 
     def _default_lr(self) -> float:
-        if self.model == "lswm":
+        if "lswm" in self.mixers:
             # A wider cell turns chaotic at a lower rate: width 256 does at 0.007.
             return min(1e-2, 0.5 / self.width)
         return 1e-2 * min(1, 128 / self.width) ** 1.5
@@ -65,11 +79,16 @@ class Run:
         self.model = recipe.new_model(backend).to(device)
         self.average = copy.deepcopy(self.model).requires_grad_(False).eval()
         self.optimizer = torch.optim.AdamW(parameter_groups(self.model, 1.0), fused=True)
-        self._rank = 0
-        self._shared_model: nn.Module = self.model
-        if dist.is_initialized() and dist.get_world_size() > 1:
+        self._rank = 0  # among the processes that draw batches of their own
+        self._loss: Loss = partial(bits_per_byte, self.model)
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return
+        if recipe.split_context:
+            mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+            self._loss = partial(bits_in_stretches, self.model, mesh=mesh)
+        else:
             self._rank = dist.get_rank()
-            self._shared_model = nn.parallel.DistributedDataParallel(self.model)
+            self._loss = partial(bits_per_byte, nn.parallel.DistributedDataParallel(self.model))
 
     def steps(self) -> Iterator[Tensor]:
         """Trains up to the recipe's last step, and yields each step's loss in bits per byte."""
@@ -82,12 +101,11 @@ class Run:
 
     def _backpropagate(self) -> Tensor:
         # Each batch has its own seed, so no generator's state needs to be stored.
-        (seed,) = np.random.SeedSequence([self.recipe.seed, self._rank, self.step]).generate_state(
-            1
-        )
-        generator = torch.Generator().manual_seed(int(seed))
+        seeds = np.random.SeedSequence([self.recipe.seed, self._rank, self.step])
+        generator = torch.Generator().manual_seed(int(seeds.generate_state(1)[0]))
         windows = upload(self.text.training_windows(self.recipe.batch_size, generator), self.device)
-        return backpropagate(self._shared_model, windows, self.recipe.bf16)
+        self.model.zero_grad()
+        return backpropagate(self._loss, windows, self.recipe.bf16)
 
     @torch.no_grad()
     def _update(self) -> None:
@@ -123,9 +141,8 @@ class Run:
             self.optimizer.state[self.model.get_parameter(name)] = on_device
 
 
-def backpropagate(model: nn.Module, windows: Tensor, bf16: bool) -> Tensor:
+def backpropagate(loss_of: Loss, windows: Tensor, bf16: bool) -> Tensor:
     with torch.autocast(windows.device.type, torch.bfloat16, enabled=bf16):
-        loss = bits_per_byte(model, windows)
-    model.zero_grad()
+        loss = loss_of(windows)
     loss.backward()
     return loss.detach()

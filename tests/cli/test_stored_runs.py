@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from lswm_kernels.cli import files, main, run_file, train
-from lswm_kernels.cli.models import MODELS
 from lswm_kernels.cli.training import Run
+from lswm_kernels.models import MIXERS
 
 TINY = ["--width", "8", "--layers", "2", "--context", "8", "--batch-size", "4", "--device", "cpu"]
 
@@ -39,7 +39,7 @@ def only_error(capsys):
     return line
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", MIXERS)
 def test_a_resumed_run_equals_an_unbroken_one(model):
     options = ["--model", model, "--seed", "-3", "--lr", "0.02"]
     assert trained("whole", 9, *options) == trained("parts", 4, *options) == 0
@@ -192,7 +192,7 @@ def test_resuming_as_another_run_is_refused(options, message, folder, capsys):
     assert message in only_error(capsys)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", MIXERS)
 def test_sample_continues_the_prompt(model, capsys):
     trained("run", 100, "--model", model, "--width", "32", "--layers", "1")
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from lswm_kernels.cli import main
-from lswm_kernels.cli.models import MODELS, ByteModel
+from lswm_kernels.cli.models import ByteModel
 from lswm_kernels.cli.text import Text
+from lswm_kernels.models import MIXERS
 
 SMALL = ["--width", "32", "--context", "24", "--batch-size", "16", "--device", "cpu"]
 
@@ -19,7 +20,7 @@ def bits_per_byte(output):
     return float(value)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MIXERS, "lswm,h3"])
 def test_train_learns_more_than_letter_frequencies(model, capsys):
     assert main(["train", "--model", model, "--steps", "150", *SMALL]) == 0
     output = capsys.readouterr().out
@@ -72,6 +73,8 @@ def test_an_overridden_setting_is_announced(capsys):
         (["--text", "."], "Is a directory"),
         (["--text", "empty"], "too short: it has 0 bytes"),
         (["--text", "short"], "too short: it has 5 bytes"),
+        (["--model", "lswm,gru"], "each name must be one of"),
+        (["--model", "lswm,h3", "--layers", "1"], "names 2 layers"),
         (["--backend", "fast"], "backend must be one of"),
         (["--backend", "triton"], "cannot use backend"),
         (["--seed", str(2**64)], "must fit in 64 bits"),
@@ -130,21 +133,36 @@ def test_a_broken_pipe_is_one_line(monkeypatch, capsys):
 
 def test_samples_are_drawn_from_the_softmax():
     network, prompt = ByteModel("lswm", 8, 1, 8).eval(), torch.tensor([[7]])
-    drawn = network.sample(prompt.expand(20_000, 1), 1, temperature=0.3).flatten()
+    drawn = network.decoder(20_000).sample(prompt.expand(20_000, 1), 1, temperature=0.3).flatten()
     chances = (network(prompt)[0, 0] / 0.3).softmax(0)
     assert (drawn.bincount(minlength=256) / len(drawn) - chances).norm() < 0.1 * chances.norm()
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", MIXERS)
 def test_sampling_follows_the_model(model):
     network, prompt = ByteModel(model, 16, 2, 8).double().eval(), torch.randint(256, (2, 5))
-    sample = network.sample(prompt, 12, temperature=0)
+    sample = network.decoder(2).sample(prompt, 12, temperature=0)
     assert torch.equal(network(torch.cat([prompt, sample], 1))[:, 4:-1].argmax(-1), sample)
 
 
-def test_train_under_torchrun():
+def under_torchrun(*options):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    train = ["--local-addr=127.0.0.1", "-m", "lswm_kernels", "train", "--steps", "40", *SMALL]
+    train = ["--local-addr=127.0.0.1", "-m", "lswm_kernels", "train", *options, *SMALL]
     done = subprocess.run([*torchrun, *train], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("processes: 2") == 1 and bits_per_byte(done.stdout) < 5
+    assert done.stdout.count("processes: 2") == 1
+    return done.stdout
+
+
+def test_train_under_torchrun():
+    assert bits_per_byte(under_torchrun("--steps", "40")) < 5
+
+
+@pytest.mark.exhaustive
+def test_a_split_context_trains_as_one_process_does(capsys):
+    options = ["--model", "lswm,longconv,h3", "--steps", "20"]
+    assert main(["train", *options, *SMALL]) == 0
+    alone = bits_per_byte(capsys.readouterr().out)
+    assert (
+        alone < 7 and abs(bits_per_byte(under_torchrun(*options, "--split-context")) - alone) < 2e-3
+    )

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from lswm_kernels import LSWM, H3Conv, LongConv, parameter_groups
 from lswm_kernels._core.tensors import relative_error
-from tests.tools import dtensors
+from tests.tools import dtensors, test_time_split
 
 PROCESSES = 2
 
@@ -119,6 +119,7 @@ def worker(rank, folder):
     load_sharded(mesh, folder)
     torch.manual_seed(0)
     dtensors.convolutions(mesh), dtensors.recurrences(mesh)
+    test_time_split.check_all(mesh)
     dist.destroy_process_group()
 
 
