@@ -19,6 +19,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     for number, source in enumerate(examples(page), 1):
+        if "transformers" in source:
+            pytest.importorskip("transformers")
         exec(compile(source, f"{page.name}, example {number}", "exec"), namespace)
 
 
