@@ -2,6 +2,7 @@
 // call, since on one row torch's three operations would take longer than all of this.
 #include <cmath>
 
+#include "../conv/epilogue.h"
 #include "tiles.h"
 
 namespace lswm::decoder {
@@ -72,16 +73,14 @@ void convolve(const ConvStep& step, Threads threads) {
   });
 }
 
-template <class V>
-V gelu(V a) {
-  using T = std::decay_t<decltype(a[0])>;
-  for (int i = 0; i < kLanes<T>; ++i) a[i] *= std::erfc(-a[i] * std::sqrt(T{0.5})) / 2;
-  return a;
+inline Vector<float> sigmoid(Vector<float> a) {
+  const Vector<float> decay = power_of_two((a < 0.0f ? a : -a) * conv::kLog2E);
+  const Vector<float> larger = reciprocal(1.0f + decay);
+  return a < 0.0f ? decay * larger : a == a ? larger : a;
 }
 
-template <class V>
-V sigmoid(V a) {
-  for (int i = 0; i < kLanesOf<V>; ++i) a[i] = 1 / (1 + std::exp(-a[i]));
+inline Vector<double> sigmoid(Vector<double> a) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) a[lane] = 1 / (1 + std::exp(-a[lane]));
   return a;
 }
 
@@ -97,9 +96,8 @@ void long_conv(const LongConvStep& layer, Threads threads) {
   const Buffer<T> scratch(rows * (input_stride + sum_stride));
   T *const inputs = scratch.data(), *const sums = inputs + rows * input_stride;
 
-  advance<Element>(step, slots, inputs, threads, [&](int64_t, T* row) {
-    for (int64_t h = 0; h < channels; h += kLanes<T>) store(row + h, gelu(load(row + h)));
-  });
+  advance<Element>(step, slots, inputs, threads,
+                   [&](int64_t, T* row) { conv::Epilogue<T>{kConvGelu, 0}.apply(row, channels); });
   const Element* panels = static_cast<const Element*>(layer.panels);
   const Product<Element> product{panels, channels,     2 * outputs, rows,
                                  inputs, input_stride, sums,        sum_stride};
