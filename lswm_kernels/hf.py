@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lswm_kernels import parameter_groups
 from lswm_kernels.models import BlocksDecoder, LanguageModel
@@ -107,20 +108,26 @@ class LSWMForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
 
         Args:
             attention_mask: [B, T], or [B, earlier + T] with a cache. A position at 0 is skipped,
-                wherever it lies.
+                wherever it lies, and repeats the logits before it.
             position_ids: Only marks packed documents. One starts wherever these do not rise by 1.
+                A cache always continues its row's document.
             use_cache: Runs on a decoder, which gives no gradients. So it is off unless it is asked
-                for, as `generate` does, and in training.
+                for, as `generate` does. Training and a loss with gradients ignore it.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give either input_ids or inputs_embeds")
         if options.get("past_key_values") is not None:
             raise ValueError("pass the earlier output's `cache` as `cache`, not as past_key_values")
+        if options.keys() & {"lengths", "resets"}:
+            raise ValueError("give attention_mask for lengths, and position_ids for resets")
         x = self.model.embedding(input_ids) if inputs_embeds is None else inputs_embeds
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
-        live = None if attention_mask is None else attention_mask[:, -x.shape[1] :].bool()
-        if cache is None and use_cache and not (self.training and torch.is_grad_enabled()):
+        live = None if attention_mask is None else attention_mask.bool()
+        if live is not None and cache is not None:
+            live = live[:, -x.shape[1] :]
+        learns = torch.is_grad_enabled() and (self.training or labels is not None)
+        if cache is None and use_cache and not learns:
             cache = DecoderCache(BlocksDecoder(self.model.blocks, len(x)))
         if cache is None:
             states = self._states(x, _Packing(x, live, position_ids), bool(output_hidden_states))
@@ -211,22 +218,26 @@ class _Packing:
                 f"attention_mask must have shape [B, T] = {[*x.shape[:2]]}, got {[*live.shape]}"
             )
         if live is not None and (compiling or not live.all()):
-            self._order, self.lengths = (~live).argsort(dim=1, stable=True), live.sum(1)
+            self._order, self._counts = (~live).argsort(dim=1, stable=True), live.cumsum(1)
+            self.lengths = self._counts[:, -1]
         if position_ids is not None:
             positions = position_ids.expand(x.shape[:2])
-            if live is not None and self._order is not None:
-                positions, live = positions.gather(1, self._order), live.gather(1, self._order)
-            starts = positions.diff(dim=1, prepend=positions[:, :1] - 1) != 1
-            starts = starts if live is None else starts & live
-            self.resets = starts if compiling or starts.any() else None
+            if live is None or self._order is None:
+                starts = positions.diff(dim=1) != 1
+            else:  # positions may count what the mask skips, or not
+                rise = positions.gather(1, self._order).diff(dim=1)
+                starts = (rise != 1) & (rise != self._order.diff(dim=1))
+                starts &= live.gather(1, self._order)[:, 1:]
+            self.resets = pad(starts, (1, 0)) if compiling or starts.any() else None
 
     def packed(self, x: Tensor) -> Tensor:
         return x if self._order is None else x.gather(1, self._order[..., None].expand_as(x))
 
     def unpacked(self, y: Tensor) -> Tensor:
+        """Each position takes the latest live one's output, which predicts the next live token."""
         if self._order is None:
             return y
-        return torch.empty_like(y).scatter(1, self._order[..., None].expand_as(y), y)
+        return pad(y, (0, 0, 1, 0)).gather(1, self._counts[..., None].expand_as(y))
 
 
 def _without_kernels(trainer: Any, model: nn.Module) -> list[str]:

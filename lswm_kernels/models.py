@@ -1,6 +1,6 @@
 """Whole models: a residual block around any of the layers, and a language model of such blocks."""
 
-import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lswm_kernels import LSWM, H3Conv, LongConv
 from lswm_kernels._core.checks import check_choice, check_count, check_tensor
-from lswm_kernels._core.decoder import Decoder, Slots, without_paused
-from lswm_kernels._core.decoder_weights import reading
+from lswm_kernels._core.decoder import Decoder, Slots, refuse_dtensor, without_paused
+from lswm_kernels._core.decoder_weights import copied, frozen
 from lswm_kernels._core.lengths import checked_lengths, padding_mask, upload
 from lswm_kernels._core.tensors import is_split
 
@@ -138,20 +138,15 @@ class LanguageModel(nn.Module):
         return LanguageDecoder(self.embedding, BlocksDecoder(self.blocks, slots), head)
 
 
-def _at_each_position(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _at_each_position(module: nn.Module, x: Tensor) -> Tensor:
     """`module(x)`, which each process computes for its own stretch if x is split by time."""
     if not is_split(x, 1):
         return module(x)
     from lswm_kernels._core.sharding import LayerShares
 
-    shares = LayerShares(x)
-    with shares.local_weights(module):  # type: ignore[arg-type]
+    shares = LayerShares(x, module)
+    with shares.local_weights():
         return shares.sequence(module(shares.x))
-
-
-def _frozen(module: nn.Module) -> Any:
-    with reading():
-        return copy.deepcopy(module).requires_grad_(False).eval()
 
 
 class BlocksDecoder(Decoder):
@@ -159,10 +154,10 @@ class BlocksDecoder(Decoder):
 
     def __init__(self, blocks: Iterable[Block], slots: int) -> None:
         blocks = list(blocks)
-        super().__init__(slots, blocks[0].width, blocks[0].norm.weight.detach())
+        super().__init__(slots, blocks[0].width, copied(blocks[0].norm.weight))
         self.mixers: Any = nn.ModuleList(block.mixer.decoder(slots) for block in blocks)
-        self.norms = nn.ModuleList(_frozen(block.norm) for block in blocks)
-        self.mlps = nn.ModuleList(None if b.mlp is None else _frozen(b.mlp) for b in blocks)  # type: ignore[misc]
+        self.norms = nn.ModuleList(frozen(block.norm) for block in blocks)
+        self.mlps = nn.ModuleList(None if b.mlp is None else frozen(b.mlp) for b in blocks)  # type: ignore[misc]
 
     def _through(self, x: Tensor, mix: Callable[[Any, Tensor], Tensor]) -> Tensor:
         for norm, mixer, mlp in zip(self.norms, self.mixers, self.mlps, strict=True):
@@ -196,7 +191,7 @@ class LanguageDecoder(nn.Module):
 
     def __init__(self, embedding: nn.Module, body: Decoder, head: nn.Module) -> None:
         super().__init__()
-        self.embedding, self.body, self.head = _frozen(embedding), body, _frozen(head)
+        self.embedding, self.body, self.head = frozen(embedding), body, frozen(head)
 
     def forward(self, tokens: Tensor, active: Tensor | Sequence[bool] | None = None) -> Tensor:
         """Adds tokens [slots], and returns the next ones' logits, [slots, vocab_size]."""
@@ -211,6 +206,7 @@ class LanguageDecoder(nn.Module):
     def prefill(self, tokens: Tensor, lengths: Lengths = None, slots: Slots = None) -> Tensor:
         """Adds tokens [n, L] to n slots, and returns the logits [n, L, vocab_size]."""
         check_tensor("tokens", tokens, ("n", "L"), _TOKENS)
+        refuse_dtensor(tokens)
         if lengths is None:
             return self.head(self.body.prefill(self.embedding(tokens), None, slots))
         rows, steps = tokens.shape
@@ -232,7 +228,10 @@ class LanguageDecoder(nn.Module):
         A temperature of 0 takes the likeliest token each time. The last one drawn is not yet added.
         """
         check_count("count", count)
-        check_count("the prompt's length", prompt.shape[-1])
+        check_tensor("prompt", prompt, (self.body.slots, "L"), _TOKENS)
+        check_count("the prompt's length", prompt.shape[1])
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"temperature must be finite and at least 0, got {temperature}")
         drawn: list[Tensor] = []
         for _ in range(count):
             logits = self(drawn[-1]) if drawn else self.prefill(prompt)[:, -1]

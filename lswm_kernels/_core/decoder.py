@@ -65,6 +65,7 @@ class Decoder(HookedModule):
         Returns:
             The outputs, [n, L, D].
         """
+        refuse_dtensor(x)
         chosen = self._checked_slots("slots", slots)
         if len(set(chosen)) < len(chosen):
             raise ValueError(f"slots must all be different, got {chosen}")
@@ -196,3 +197,8 @@ class Decoder(HookedModule):
 def without_paused(y: Tensor, active: Tensor | None) -> Tensor:
     """y [slots, D], with zeros for the slots that stand still."""
     return y if active is None else y.where(active[:, None], 0)
+
+
+def refuse_dtensor(prompt: Tensor) -> None:
+    if hasattr(prompt, "device_mesh"):
+        raise ValueError("a decoder's prefill cannot take a DTensor; give it `full_tensor()`")

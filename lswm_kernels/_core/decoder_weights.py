@@ -1,5 +1,6 @@
 """How a decoder takes its weights from a layer, and the layout that its kernels read them in."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,17 @@ def copied(tensor: Any) -> Tensor:
     """A contiguous copy, which is whole even if FSDP2 has sharded `tensor`."""
     whole = tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor
     return whole.detach().clone(memory_format=torch.contiguous_format)
+
+
+def frozen(module: nn.Module) -> Any:
+    """A copy for inference, with plain tensors in place of DTensors."""
+    with reading():
+        whole = {
+            id(x): nn.Parameter(copied(x)) if isinstance(x, nn.Parameter) else copied(x)
+            for x in (*module.parameters(), *module.buffers())
+            if hasattr(x, "device_mesh")
+        }
+        return copy.deepcopy(module, whole).requires_grad_(False).eval()
 
 
 def weight_and_bias(module: Any, inputs: int, like: Tensor) -> tuple[Tensor, Tensor]:

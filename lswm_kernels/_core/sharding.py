@@ -4,7 +4,7 @@ The operators apply their rules around their ops, and not to them. What an op sa
 then stays with its process, where DTensor cannot redistribute it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from lswm_kernels._core.stretches import Stretches
+
+Weights = Iterable[Tensor | None]
 
 
 class Shares:
@@ -47,8 +49,8 @@ class Shares:
             share, self.mesh, placements, shape=torch.Size(like.shape), stride=like.stride()
         )
 
-    def stretches(self, sequence: Tensor, time: int) -> Stretches | None:
-        """How `sequence` is split along its axis `time`, if it is."""
+    def stretches(self, sequence: Tensor, time: int, weights: Weights) -> Stretches | None:
+        """How `sequence` is split along its axis `time`, if it is. `weights` must not be."""
         dims = [dim for dim, own in enumerate(self.placements(sequence)) if own.is_shard(time)]
         if not dims:
             return None
@@ -56,13 +58,12 @@ class Shares:
             raise ValueError(
                 "time can be split along only one dimension of the mesh; flatten the others into it"
             )
+        given = [weight for weight in weights if weight is not None]
+        if any(self.placements(weight)[dims[0]].is_shard() for weight in given):
+            raise ValueError("weights must be replicated where the mesh splits time")
         stretches = Stretches(self.mesh.get_group(dims[0]), sequence.shape[time])
-        held = self.distributed(sequence).to_local().shape[time]
-        if held != stretches.sizes[stretches.rank]:
-            raise ValueError(
-                f"{stretches.length} steps must be split as torch.chunk splits them, into "
-                f"{stretches.sizes}, but process {stretches.rank} holds {held}"
-            )
+        plain = [weight for weight in given if not isinstance(weight, DTensor)]
+        stretches.check_agreement(self.distributed(sequence).to_local(), time, plain)
         return stretches
 
 
@@ -72,7 +73,7 @@ class LayerShares(Shares):
     The layer runs on local tensors, since DTensor's own rules could gather the sequence.
     """
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, layer: nn.Module) -> None:
         super().__init__(x)
         self.sequences, self._shape = tuple(self.placements(x)), x.shape[:2]
         if not set(self.sequences) <= {Shard(0), Shard(1), Replicate()}:
@@ -80,7 +81,10 @@ class LayerShares(Shares):
                 "an input that is split by time can otherwise be split only by rows, but its "
                 f"placements are {self.sequences}"
             )
-        self.over_time: Any = self.stretches(x, 1)
+        self._layer = layer
+        for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
+            self._check_replicated(name, tensor)
+        self.over_time: Any = self.stretches(x, 1, layer.parameters())
         self.x = self.local(x, self.sequences)
 
     def by_rows(self, axis: int, over_time: Placement | None = None) -> list[Placement]:
@@ -101,18 +105,17 @@ class LayerShares(Shares):
         return self.whole(y.contiguous(), self.sequences, like)
 
     @contextmanager
-    def local_weights(self, *modules: nn.Module) -> Iterator[None]:
-        """Within this, these modules' parameters and buffers read as plain local tensors."""
+    def local_weights(self) -> Iterator[None]:
+        """Within this, the layer's parameters and buffers read as plain local tensors."""
         gradients = [own if own == Replicate() else Partial() for own in self.sequences]
         shadowed = []
         try:
-            for module in (each for root in modules for each in root.modules()):
+            for module in self._layer.modules():
                 own = (
                     *module.named_parameters(recurse=False),
                     *module.named_buffers(recurse=False),
                 )
                 for name, tensor in own:
-                    self._check_replicated(name, tensor)
                     # An instance's own attribute hides the parameter, which stays registered.
                     vars(module)[name] = self.local(tensor, self.replicated, gradients)
                     shadowed.append((module, name))

@@ -30,6 +30,25 @@ class Stretches:
         self.sizes = [max(0, min(most, length - rank * most)) for rank in range(self.count)]
         self.own = own_slice(self.sizes, self.rank)
 
+    def check_agreement(self, stretch: Tensor, time: int, weights: Sequence[Tensor]) -> None:
+        """Raises on every process if they disagree on the cuts, or on each weight's first value."""
+        firsts = [weight.detach().flatten()[:1].to(stretch.device).double() for weight in weights]
+        sizes = stretch.new_tensor([self.length, stretch.shape[time]], dtype=torch.float64)
+        own = torch.cat([sizes, *firsts])
+        views = [torch.empty_like(own) for _ in range(self.count)]
+        dist.all_gather(views, own, self.group)
+        seen = torch.stack(views).cpu()
+        lengths, held = seen[:, :2].T.long().tolist()
+        if set(lengths) != {self.length} or held != self.sizes:
+            raise ValueError(
+                "time must be split as torch.chunk splits it, in a DTensor of the whole shape, "
+                f"but the processes hold {held} steps of {lengths}"
+            )
+        if not torch.allclose(seen[:, 2:], seen[:1, 2:], equal_nan=True):
+            raise ValueError(
+                "the processes have different weights; use distribute_module or distribute_tensor"
+            )
+
     def own_lengths(self, lengths: Tensor) -> Tensor:
         """How much of this process's stretch lies within each row's length."""
         return (lengths - self.own.start).clamp(0, self.sizes[self.rank])

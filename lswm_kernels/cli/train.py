@@ -67,11 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lr", type=options.rate, help="peak learning rate (default: 0.01, less when wide)")
     options.add_device(parser)
     add("--backend", help="(default: the fastest)")
-    add("--bf16", action="store_true", default=None, help="train under bfloat16 autocast")
+    add("--bf16", action=argparse.BooleanOptionalAction, help="train under bfloat16 autocast")
     add(
         "--split-context",
-        action="store_true",
-        default=None,
+        action=argparse.BooleanOptionalAction,
         help="under torchrun, give each process a stretch of the same rows, not rows of its own",
     )
     add("--seed", type=options.seed, help=f"(default: {Recipe.seed})")
@@ -177,6 +176,7 @@ def _check_memory(recipe: Recipe, device: torch.device) -> None:
             for layers in (turn, 2 * turn)
         )
     needed = _BYTES_PER_PARAMETER * (one + (two - one) * (recipe.layers / turn - 1))
+    needed *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's processes here
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > present:
         raise MemoryError(

@@ -121,7 +121,9 @@ def operators(mesh):
         with CommDebugMode() as communication:
             y = fft_conv(**leaves, circular=each.circular, resets=each.resets)
             gradients = torch.autograd.grad(y, [*leaves.values()], placed(each.dy, mesh, Shard(2)))
-        assert {str(op) for op in communication.get_comm_counts()} == {"c10d.alltoall_base_"}
+        counts = {str(op): count for op, count in communication.get_comm_counts().items()}
+        assert counts.pop("c10d.allgather_") == 1  # of a few numbers, to check the cuts
+        assert counts.keys() == {"c10d.alltoall_base_"}
         assert y.placements == (Shard(2),)
         assert_close([y, *gradients], each.exact().values(), each.inputs["kernel"].shape)
 
@@ -134,6 +136,8 @@ def language_model(mesh):
         for loss in (bits_in_stretches(model, windows, mesh), bits_per_byte(model, windows))
     )
     assert_close(results, expected, "language model")
+    logits = distribute_module(copy.deepcopy(model), mesh).decoder(1).prefill(windows)
+    assert_close([logits], [model(windows)], "its decoder")
 
 
 def saved_bytes(layer, x):
@@ -160,6 +164,9 @@ def refusals(mesh):
     x = placed(torch.randn(1, 8, 4), mesh, Shard(1))
     uneven = torch.randn(1, 1 + dist.get_rank() * 8, 4)
     uneven = DTensor.from_local(uneven, mesh, [Shard(1)], shape=(1, 40, 4), stride=(160, 4, 1))
+    shapeless = DTensor.from_local(torch.randn(1, 6 - dist.get_rank(), 4), mesh, [Shard(1)])
+    unseeded = LongConv(4, 8)
+    nn.init.constant_(unseeded.output.bias, dist.get_rank())
     by_heads = LSWM(4, heads=4)
     by_heads.cells[0].weight = nn.Parameter(placed(by_heads.cells[0].weight, mesh, Shard(0)))
     for message, call in {
@@ -167,6 +174,12 @@ def refusals(mesh):
         "prefill cannot": lambda: LongConv(4, 8).prefill(x),
         "a channel for each": lambda: fft_conv(x[..., :1].mT, torch.ones(1, 3)),
         "as torch.chunk": lambda: LSWM(4)(uneven),
+        "the whole shape": lambda: LSWM(4)(shapeless),
+        "different weights": lambda: unseeded(x),
+        "cannot take a DTensor": lambda: LSWM(4).decoder(1).prefill(x),
+        "where the mesh splits time": lambda: fft_conv(
+            x.mT, placed(x.full_tensor()[0].T, mesh, Shard(0))
+        ),
         "must be replicated": lambda: by_heads(x),
     }.items():
         with pytest.raises(ValueError, match=message):

@@ -149,3 +149,26 @@ def test_trainer_checkpoints_resumes_and_spares_the_kernels(tmp_path):
     decayed, spared = (set(group["params"]) for group in whole.optimizer.param_groups)
     assert set(parameter_groups(whole.model)[1]["params"]) <= spared
     assert whole.model.model.blocks[2].mixer.qkv.weight in decayed
+
+
+def test_padding_may_lie_anywhere(model):
+    tokens, mask = torch.tensor([[3, 0, 4, 5, 0]]), torch.tensor([[1, 0, 1, 1, 0]])
+    alone = model(torch.tensor([[3, 4, 5]])).logits[:, [0, 0, 1, 2, 2]]
+    for positions in (None, torch.arange(5)[None], mask.cumsum(1) - 1):
+        for use_cache in (False, True):  # `generate` draws from the last column
+            logits = model(tokens, mask, positions, use_cache=use_cache).logits
+            assert relative_error(logits, alone) < TOLERANCE
+
+
+def test_a_loss_reaches_every_weight_even_with_use_cache(model):
+    tokens = torch.tensor([[3, 4, 5, 6]])
+    model(tokens, labels=tokens, use_cache=True).loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_arguments_that_would_be_ignored_are_refused(model):
+    tokens = torch.tensor([[3, 4, 5, 6]])
+    with pytest.raises(ValueError, match="position_ids for resets"):
+        model(tokens, resets=tokens == 5)
+    with pytest.raises(ValueError, match="attention_mask must have shape"):
+        model(tokens, torch.ones(1, 9))

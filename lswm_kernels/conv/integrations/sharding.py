@@ -50,7 +50,8 @@ def run_locally(call: Call, backend: str | None, channel_major: bool) -> Tensor:
         taps(call.bias, bias),
         call.activation,
     )
-    if stretches := shares.stretches(call.u, 2):
+    weights = call.kernel, call.skip, call.reverse_kernel, call.bias
+    if stretches := shares.stretches(call.u, 2, weights):
         y = over_time(stretches, **share._asdict(), backend=backend)
         y = y if channel_major else y.contiguous()
     else:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lswm_kernels._core.checks import check_choice, check_count, check_layer_input, check_tensor
 from lswm_kernels._core.constants import Entries, WithConstants
 from lswm_kernels._core.decoder import Decoder
-from lswm_kernels._core.decoder_weights import reading
+from lswm_kernels._core.decoder_weights import frozen, reading
 from lswm_kernels._core.lengths import checked_lengths
 from lswm_kernels._core.tensors import is_split, without_autocast
 from lswm_kernels.conv import backends, migrations
@@ -83,12 +83,12 @@ class ConvLayer(WithConstants):
 
         if self.options.butterfly:
             raise ValueError("a learned butterfly cannot take an input that is split by time")
-        shares = LayerShares(x)
+        shares = LayerShares(x, self)
         lengths, resets = shares.own_rows(lengths), shares.own_rows(resets)
         run = Run(self.backend, rate, lengths, resets)
         run.stretches = shares.over_time
         run.lengths = None if lengths is None else shares.over_time.own_lengths(lengths)
-        with shares.local_weights(self):
+        with shares.local_weights():
             return shares.sequence(self._padded_formula(shares.x, run))
 
     def prefill(
@@ -140,6 +140,8 @@ class ConvLayer(WithConstants):
             slots: How many requests it holds.
             rate: As for `forward`.
         """
+        if hasattr(self._parameter(), "device_mesh"):
+            return frozen(self).decoder(slots, rate=rate)
         with reading(self), without_autocast(like := self._parameter()):
             # A cache holds each convolution's taps and skip, as hooks and wrappers leave them.
             x = torch.empty(1, 0, self.d_model, dtype=like.dtype, device=like.device)

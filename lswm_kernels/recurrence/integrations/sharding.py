@@ -41,7 +41,7 @@ def run_locally(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
         shares.local(inputs.input_scale, shares.replicated),
         shares.local(inputs.output_gain, shares.replicated),
     )
-    stretches = shares.stretches(inputs.x, 1)
+    stretches = shares.stretches(inputs.x, 1, (inputs.weight, inputs.bias))
     y, final = over_time(stretches, share, options) if stretches else run(share, options)
     y = shares.whole(y.contiguous(), sequences, torch.empty(rows, steps, features, device="meta"))
     parts = shares.whole(final, state_parts, torch.empty(rows, 5, features, device="meta"))

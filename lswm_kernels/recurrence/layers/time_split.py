@@ -36,7 +36,7 @@ def layers_over_time(
     resets: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """As `LSWM._layers`. y is split as x is, and the final state only by rows."""
-    shares = LayerShares(x)
+    shares = LayerShares(x, layer)
     stretches, y, initial = shares.over_time, shares.x, shares.own_rows(initial, axis=1)
     lengths, resets, padding = shares.own_rows(lengths), shares.own_rows(resets), None
     if lengths is not None:
@@ -49,7 +49,7 @@ def layers_over_time(
         controls.append(control_of(padding, None if starts is None else pad(starts, (0, 1))[:, 1:]))
 
     finals: list[Tensor] = []
-    with shares.local_weights(layer):
+    with shares.local_weights():
         for depth in range(layer.num_layers):
             gain = layer._gain() if depth == layer.num_layers - 1 else None
             dropped, outputs = dropout(y, layer.dropout, layer.training) if depth else y, []
