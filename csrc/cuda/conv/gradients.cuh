@@ -99,10 +99,13 @@ LSWM_DEVICE void differentiate(const Item& item, const u32& items, Complex* spec
     item.team().fft.forward<RowWindow::kReal>(x);
     if (needs_df) df.park(item.after(1).team(), x);
     if (needs_a) {
-      item.after(1).multiply<false>(x, spectra, skips);
+      // `spectra` is never null here. Without a branch, its loads would start too soon, and spill.
+      if (!kActivated || spectra) item.after(1).multiply<false>(x, spectra, skips);
       item.after(1).team().fft.inverse(x);
       add_bias(item.after(2).window(), x, rows.bias);
-      if (rows.output.rows.data) store_activated(item.after(2).window(), x, rows.output);
+      if (rows.output.rows.data) {
+        item.after(2).window().store(x, rows.output, [](float a) { return activate(a).value; });
+      }
     } else {
       item.team().fft.release();
     }
@@ -110,7 +113,8 @@ LSWM_DEVICE void differentiate(const Item& item, const u32& items, Complex* spec
   if (kBiased || needs_df || needs_dz) {
     item.after(2).next_window(items).prefetch(rows.z, item.after(2).team().thread);
     if constexpr (kActivated) {
-      scale_slopes(item.after(2).window(), x, rows.g);
+      RowWindow::each_value(x, [](float& a) { a = activate(a).slope; });
+      item.after(2).window().load<true, true>(x, rows.g);
     } else {
       item.after(2).window().load(x, rows.g);
     }

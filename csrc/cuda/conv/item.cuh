@@ -16,9 +16,10 @@ struct Item {
   const Windows& windows;
   u32 filters, parts, index;
 
-  // The largest documents leave no register even for the filter's number: see `after`.
+  // At the largest size, documents or an activation leave no register for the filter's number.
   LSWM_DEVICE Team team() const {
-    return Team(filters, parts + (PACKED && LOG_SIZE == 14 ? index >> 31 : 0), index);
+    return Team(filters, parts + (LOG_SIZE == 14 && (PACKED || kActivated) ? index >> 31 : 0),
+                index);
   }
 
   LSWM_DEVICE RowWindow window() const {

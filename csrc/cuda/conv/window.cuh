@@ -107,6 +107,42 @@ class Window {
     store(x, to, [](float value) { return value; });
   }
 
+  // Two stores in one sweep: map(value) gives a `value` for the first and a `slope` for the second.
+  // Both are multiplied by the first's gate, which must exist, and the second by its own as well.
+  template <class T, class Map>
+  LSWM_DEVICE void store_both(const Points& x, const Gated<T>& values,
+                              const Gated<float, T>& slopes, Map map) const {
+    constexpr int kBatch = 8;  // points whose gates are in flight; more would spill
+    const int length = end(values.gate);
+#pragma unroll
+    for (int first = 0; first < kHalves * kPoints; first += kBatch) {
+      // Never taken. Without a branch, the compiler starts later batches early, and spills.
+      if (length <= first - kHalves * kPoints) return;
+      const int half = first / kPoints, begin = first % kPoints;
+      Access<T> common[kBatch / kWidth], own[kBatch / kWidth];
+#pragma unroll
+      for (int k = 0; k < kBatch; k += kWidth) {
+        const int at = offset(half, begin + k);
+        common[k / kWidth] = read<true>(row(values.gate), at, length);
+        own[k / kWidth] = slopes.gate.data ? read<true>(row(slopes.gate), at, length) : Access<T>{};
+      }
+#pragma unroll
+      for (int k = 0; k < kBatch; k += kWidth) {
+        const int j = begin + k, at = offset(half, j);
+        float value[kWidth], slope[kWidth];
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          const auto both = map(half ? x[j + i].im : x[j + i].re);
+          const float gate = common[k / kWidth][i];
+          value[i] = both.value * gate;
+          slope[i] = both.slope * gate * (slopes.gate.data ? own[k / kWidth][i] : 1);
+        }
+        write_if(owns(at, length), values.rows, at, value);
+        write_if(owns(at, length), slopes.rows, at, slope);
+      }
+    }
+  }
+
   // Starts the window on its way from DRAM to L2. The team's threads take equal stretches.
   template <class T>
   LSWM_DEVICE void prefetch(const Rows<T>& rows, int thread) const {
@@ -166,6 +202,14 @@ class Window {
     }
     const bool inside = kSlides && !kOwnOnly ? below(position, length) : owns(offset, length);
     return inside ? load_global(reinterpret_cast<const Access<T>*>(from)) : Access<T>{};
+  }
+
+  // `rows` may be absent.
+  template <class T>
+  LSWM_DEVICE void write_if(bool wanted, const Rows<T>& rows, int offset,
+                            const float* values) const {
+    Access<T>* const to = reinterpret_cast<Access<T>*>(row(rows) + start_ + offset);
+    store_global_if(wanted && rows.data, to, Access<T>::from(values));
   }
 
   template <bool kOwnOnly, bool kScales, bool kGated, class T>

@@ -13,7 +13,7 @@ from lswm_kernels.conv.backends.cuda import packed
 from lswm_kernels.conv.backends.cuda.plan import ESTIMATED
 from lswm_kernels.runtime import devices
 from tests.conv.cuda_backend.dry_run import launches
-from tests.conv.cuda_backend.test_transforms import check_emulated, exhaustive
+from tests.conv.cuda_backend.test_transforms import check_emulated, exhaustive, leaning
 from tests.conv.problems import Backend, embedded, random_problem
 from tests.harness.gpu import emulate
 from tests.harness.pretend import GPU, pretend_gpu
@@ -76,7 +76,7 @@ def test_many_documents_sum_accurately(cuda, monkeypatch):
 @pytest.mark.parametrize("limits", [exhaustive(H100), exhaustive(A100)], ids=["sm_90", "sm_80"])
 def test_cuda_documents_of_every_size(limits):
     halving = [2**log - 1 for log in range(13, 0, -1)]
-    problem = random_problem(2, 1, 2**14, reverse=2**14).activated("gelu")
+    problem = leaning(random_problem(2, 1, 2**14, reverse=2**14)).activated("gelu")
     check_emulated(problem.packed([2**14], [*halving, 15]), limits)
 
 

@@ -29,6 +29,11 @@ def check_emulated(problem, limits=H100, multiprocessors=1, **options):
     return [kernel for kernel, _ in emulator.launches]
 
 
+def leaning(problem):
+    """With one channel, dbias is a single sum, which may nearly cancel if dy is only noise."""
+    return replace(problem, dy=problem.dy + problem.inputs["post_gate"] / 16)
+
+
 def defined(launched, name, macro):
     return {dict(kernel.defines)[macro] for kernel in launched if kernel.name == f"conv_{name}"}
 
@@ -172,7 +177,7 @@ def test_cuda_pipeline_orders_blocks_that_run_at_once(monkeypatch, waits):
 )
 def test_three_passes_with_a_bias(cuda, length, taps, circular, activation):
     problem = random_problem(1, 1, length, taps, circular=circular).without("skip")
-    problem.activated(activation).check(cuda)
+    leaning(problem).activated(activation).check(cuda)
 
 
 @pytest.mark.exhaustive

@@ -24,7 +24,7 @@ from lswm_kernels.conv.backends.cuda.arguments import (
     Windows,
     has_own_skips,
 )
-from lswm_kernels.conv.backends.cuda.kernels import Activation, RowFormat
+from lswm_kernels.conv.backends.cuda.kernels import Activation, Framing, RowFormat
 from lswm_kernels.conv.backends.cuda.on_chip import Group, Halves, OnChip, Wanted
 from lswm_kernels.conv.backends.cuda.plan import (
     Choice,
@@ -59,9 +59,10 @@ def _forward(schedule: "Schedule", z: Gated, output: Output) -> None:
 
 def _backward(schedule: "Schedule", rows: BackwardRows, gradients: Gradients) -> None:
     call, plan, biased = schedule.call, schedule.plan, schedule.problem.biased
-    # f ∗ z reads beyond a window's own positions, which df must not count. And the three passes
-    # hold no whole positions between their two halves, where an activation would act.
-    apart = not plan.owns_whole_rows or (biased and plan.form != Form.ON_CHIP)
+    # f ∗ z reads beyond a window's own positions, which df must not count. And an activation
+    # needs the row on chip, with registers to spare.
+    roomy = plan.form == Form.ON_CHIP and plan.framing != Framing.SLIDING
+    apart = not plan.owns_whole_rows or (biased and not roomy)
     if apart and (biased or gradients.needs_output):
         schedule, rows = _output_first(schedule, rows, gradients)
         gradients = gradients._replace(post_gate=None, bias=None)
