@@ -16,7 +16,7 @@ from lswm_kernels.conv.layers.cache import FOREIGN_CACHE
 from lswm_kernels.conv.layers.kernels import FORMS
 from lswm_kernels.conv.layers.options import ConvOptions
 from lswm_kernels.conv.layers.resampling import resample
-from lswm_kernels.conv.reference import for_each_channel
+from lswm_kernels.conv.reference import ACTIVATIONS, for_each_channel
 from lswm_kernels.conv.stream import Stream, gated
 
 
@@ -44,7 +44,7 @@ class Run:
 
 
 class Convolution(nn.Module):
-    """post_gate · (K ∗ z + skip · z) with z = u · pre_gate, on rows [B, H, L].
+    """post_gate · activation(K ∗ z + skip · z) with z = u · pre_gate, on rows [B, H, L].
 
     H may be any multiple of `filters`; neighbouring channels then share a kernel and a skip.
     """
@@ -76,14 +76,17 @@ class Convolution(nn.Module):
         post_gate: Tensor | None = None,
         *,
         run: Run,
+        activation: str | None = None,
     ) -> Tensor:
+        def finished(y: Tensor) -> Tensor:
+            return cast(gated(ACTIVATIONS[activation](y), post_gate), u.dtype)
+
         if run.before:
-            return self._continued(u, pre_gate, post_gate, run)
+            return finished(self._continued(u, pre_gate, run))
         if self.butterfly is not None:
             z, (kernel, reverse_kernel) = gated(widened(u), pre_gate), self.taps()
             y = self.butterfly(z, kernel, reverse_kernel, run.resets)
-            y = y + for_each_channel(self.skip, u.shape[1])[:, None] * z
-            return cast(gated(y, post_gate), u.dtype)
+            return finished(y + for_each_channel(self.skip, u.shape[1])[:, None] * z)
         generates, skip = run.before is not None, widened(self.skip)
         convolve: Any = fft_conv if run.stretches is None else partial(over_time, run.stretches)
         length = u.shape[2] if run.stretches is None else run.stretches.length
@@ -98,21 +101,20 @@ class Convolution(nn.Module):
             pre_gate=pre_gate,
             post_gate=post_gate,
             reverse_kernel=reverse_kernel,
+            activation=activation,
             resets=run.resets,
             channel_major=True,
             backend=run.backend,
         )
 
-    def _continued(
-        self, u: Tensor, pre_gate: Tensor | None, post_gate: Tensor | None, run: Run
-    ) -> Tensor:
+    def _continued(self, u: Tensor, pre_gate: Tensor | None, run: Run) -> Tensor:
         assert run.before
         stream = run.before[len(run.after)]
         if run.doubts_cache:
             self._check_skip(stream, u)
         y, stream = stream.extend(gated(widened(u), pre_gate), run.lengths, run.backend)
         run.after.append(stream)
-        return cast(gated(y, post_gate), u.dtype)
+        return y
 
     def _check_skip(self, stream: Stream, u: Tensor) -> None:
         """Offloaded and sharded weights can be read only here, and the skip is the one at hand."""

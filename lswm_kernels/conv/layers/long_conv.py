@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, glu
+from torch.nn.functional import glu
 
 from lswm_kernels._core.checks import check_count
 from lswm_kernels._core.decoder import Decoder
@@ -96,8 +96,8 @@ class LongConv(ConvLayer):
         # A CPU transposes x in cache as it goes. On a GPU, one copy serves all the passes.
         u = x.mT if x.is_cpu else x.mT.contiguous()
         convolutions = (getattr(self, name) for name in convolution_names(self.channels))
-        parts = [conv(u, run=run).transpose(0, 1) for conv in convolutions]
-        y = gelu(torch.cat(parts) if len(parts) > 1 else parts[0])
+        parts = [conv(u, run=run, activation="gelu").transpose(0, 1) for conv in convolutions]
+        y = torch.cat(parts) if len(parts) > 1 else parts[0]
         return glu(self.output(self.dropout(y.permute(1, 2, 0))))
 
     def _decoder(self, slots: int, streams: Sequence[Stream], like: Tensor) -> Decoder:
