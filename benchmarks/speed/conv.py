@@ -13,19 +13,33 @@ from lswm_kernels.bench.measure import Case, Headline
 
 BF16, FP32 = torch.bfloat16, torch.float32
 _DOCUMENTS = 50, 2000  # the shortest and the longest
+
+
+def _short_filter(batch: int, channels: int, length: int, dtype: torch.dtype) -> Shape:
+    """The convolution at the start of a Mamba block."""
+    return Shape(
+        batch, channels, length, dtype, gated=False, taps=4, activation="silu", channel_last=True
+    )
+
+
 _SMOKE = [
     Shape(2, 16, 256, FP32),
     Shape(2, 16, 256, FP32, taps=3),
     Shape(2, 16, 256, FP32, sharers=4),
     Shape(2, 16, 256, FP32, documents=(5, 100)),
+    _short_filter(2, 16, 256, FP32),
 ]
 _ON_CPU = [
     Shape(8, 256, 4096, FP32),
     Shape(64, 256, 8, FP32),
+    Shape(24, 128, 200, FP32),
     Shape(32, 128, 256, FP32),
     Shape(8, 128, 1024, FP32),
     Shape(1, 64, 2**16, FP32),
     Shape(8, 128, 2048, FP32, taps=3),
+    _short_filter(8, 128, 2048, FP32),
+    _short_filter(32, 256, 128, FP32),
+    _short_filter(2, 1024, 1024, FP32),
     Shape(1, 256, 4096, FP32, sharers=16),
     Shape(1, 128, 2**14, FP32, documents=_DOCUMENTS),
 ]
@@ -39,10 +53,11 @@ _ON_GPU = [
     Shape(64, 768, 4096, BF16, circular=True),
     Shape(8, 768, 2**17, BF16, taps=128),
     Shape(64, 768, 2048, BF16, taps=3),
+    _short_filter(8, 4096, 4096, BF16),
     Shape(1, 4096, 8192, BF16, sharers=16),
     Shape(8, 768, 2**14, BF16, documents=_DOCUMENTS),
 ]
-_RIVALS = "rfft", "rfft, compiled", "FlashFFTConv", "cuDNN"
+_RIVALS = "rfft", "rfft, compiled", "FlashFFTConv", "cuDNN", "subquadratic-ops"
 
 
 def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:

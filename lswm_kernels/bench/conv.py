@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 
 from lswm_kernels import fft_conv
-from lswm_kernels._core.tensors import relative_error
+from lswm_kernels._core.tensors import cast, relative_error
 from lswm_kernels.bench.measure import Case, Method
 from lswm_kernels.conv import backends
+from lswm_kernels.conv.reference import ACTIVATIONS
 
 # Channels are independent, so a method takes as many as fit and its time is scaled to the rest.
 _OUR_BYTES_PER_VALUE, _RIVAL_BYTES_PER_VALUE = 96, 512
 _CHANNEL_STEP = 16  # FlashFFTConv needs a multiple
 _CHECKED_FILTERS = 2
 _FEW_TAPS = 32  # up to here, the rival is a direct convolution
+_CAUSAL_CONV1D_TAPS, _SUBQUADRATIC_DIRECT_TAPS = range(2, 5), range(2, 257)
 
-Convolution = Callable[..., Tensor]  # (u, kernel, circular, *gates) -> y
+Convolution = Callable[..., Tensor]  # (u, kernel, circular, *gates, **bias_and_activation) -> y
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,18 @@ class Shape:
     taps: int | None = None  # the length, if None
     sharers: int = 1  # channels that use each filter
     documents: tuple[int, int] | None = None  # rows are packed with documents of these lengths
+    activation: str | None = None  # it comes with a bias
+    channel_last: bool = False  # of u and the gates
 
     def __str__(self) -> str:
         kind = ["gated" if self.gated else "ungated", "circular" if self.circular else "causal"]
         sizes = {"B": self.batch, "H": self.channels, "L": self.length, "K": self.taps}
         sizes["G"] = self.channels // self.sharers if self.sharers > 1 else None
         named = [f"{name} = {size}" for name, size in sizes.items() if size]
+        if self.activation:
+            named.append(f"bias and {self.activation}")
+        if self.channel_last:
+            named.append("channels-last")
         if self.documents:
             named.append("documents of {} to {}".format(*self.documents))
         return ", ".join([" ".join([*kind, str(self.dtype).removeprefix("torch.")]), *named])
@@ -58,6 +66,7 @@ class Inputs:
     kernel: Tensor
     gates: tuple[Tensor, ...]
     dy: Tensor
+    biases: tuple[Tensor, ...] = ()  # one, or none
 
     @classmethod
     def random(cls, shape: Shape, device: torch.device) -> "Inputs":
@@ -69,9 +78,12 @@ class Inputs:
             torch.randn(shape.batch, channels, shape.length, device=device, dtype=shape.dtype)
             for _ in range(4 if shape.gated else 2)
         )
+        if shape.channel_last:
+            u, *gates = (x.mT.contiguous().mT for x in (u, *gates))
         kernel_dtype = torch.promote_types(shape.dtype, torch.float32)
         kernel = torch.randn(channels // shape.sharers, taps, device=device, dtype=kernel_dtype)
-        return cls(shape, u, kernel / taps**0.5, tuple(gates), dy)
+        biases = (kernel.new_empty(channels).normal_(),) if shape.activation else ()
+        return cls(shape, u, kernel / taps**0.5, tuple(gates), dy, biases)
 
     @property
     def share(self) -> float:
@@ -79,31 +91,43 @@ class Inputs:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         u, kernel, dy, *gates = map(change, (self.u, self.kernel, self.dy, *self.gates))
-        return replace(self, u=u, kernel=kernel, gates=tuple(gates), dy=dy)
+        return Inputs(self.shape, u, kernel, tuple(gates), dy, tuple(map(change, self.biases)))
 
     def first(self, x: Tensor, filters: int) -> Tensor:
-        """The part of rows or of taps that belongs to the first filters."""
-        return x[:filters] if x.ndim == 2 else x[:, : filters * self.shape.sharers]
+        """The part of rows, taps or biases that belongs to the first filters."""
+        if x.ndim == 2:
+            return x[:filters]
+        return x.narrow(x.ndim // 2, 0, min(filters * self.shape.sharers, x.shape[x.ndim // 2]))
 
     def results(self, convolve: Convolution, backward: bool) -> list[Tensor]:
-        leaves = [x.detach().requires_grad_(backward) for x in (self.u, self.kernel, *self.gates)]
-        y = convolve(*leaves[:2], self.shape.circular, *leaves[2:])
+        operands = self.u, self.kernel, *self.gates, *self.biases
+        u, kernel, *others = leaves = [x.detach().requires_grad_(backward) for x in operands]
+        epilogue = (
+            {"bias": others.pop(), "activation": self.shape.activation} if self.biases else {}
+        )
+        y = convolve(u, kernel, self.shape.circular, *others, **epilogue)
         return [y.detach(), *(torch.autograd.grad(y, leaves, self.dy) if backward else ())]
 
     def method(
         self, convolve: Convolution, backward: bool, note: str = "", resets: Tensor | None = None
     ) -> Method:
         """Its error is the worst of y and the gradients against float64, over a few filters."""
-        results = [self.first(x, _CHECKED_FILTERS) for x in self.results(convolve, backward)]
+        y, *gradients = self.results(convolve, backward)
+        results = [self.first(x, _CHECKED_FILTERS) for x in (y, *gradients)]
         wide = self.map(lambda x: self.first(x, _CHECKED_FILTERS).double())
         exact = wide.results(partial(_fft_conv, resets=resets, backend="reference"), backward)
         error = max(map(relative_error, results, exact))
-        return Method(lambda: self.results(convolve, backward), error, share=self.share, note=note)
+        timed = self
+        if self.shape.channel_last:  # as in a model, dy lies as this method's y does
+            timed = replace(self, dy=torch.empty_like(y).copy_(self.dy))
+        return Method(lambda: timed.results(convolve, backward), error, share=self.share, note=note)
 
 
 def _for_rival(inputs: Inputs) -> Inputs:
     channels = inputs.shape.channels_that_fit(inputs.u.device, _RIVAL_BYTES_PER_VALUE)
-    return inputs.map(lambda x: inputs.first(x, channels // inputs.shape.sharers).contiguous())
+    if channels == inputs.u.shape[1]:
+        return inputs
+    return inputs.map(lambda x: inputs.first(x, channels // inputs.shape.sharers).clone())
 
 
 def _resets(shape: Shape) -> Tensor | None:
@@ -137,10 +161,18 @@ def beside_rivals(
     if inputs.kernel.shape[1] <= _FEW_TAPS and not shape.circular and shape.sharers == 1:
         methods["conv1d"] = partial(conv1d, inputs, backward)
     methods["rfft"] = partial(rfft, inputs, backward)
-    if inputs.u.is_cuda and inputs.u.element_size() == 2 and shape.sharers == 1:
-        methods["FlashFFTConv"] = partial(flash_fft_conv, inputs, backward)
     if inputs.u.is_cuda and not shape.circular and shape.sharers == 1:
+        if inputs.kernel.shape[1] in _CAUSAL_CONV1D_TAPS:
+            methods["causal-conv1d"] = partial(causal_conv1d, inputs, backward)
+        methods["subquadratic-ops"] = partial(subquadratic_ops, inputs, backward)
         methods["cuDNN"] = partial(cudnn, inputs, backward)
+    if (
+        inputs.u.is_cuda
+        and inputs.u.element_size() == 2
+        and shape.sharers == 1
+        and not shape.activation
+    ):
+        methods["FlashFFTConv"] = partial(flash_fft_conv, inputs, backward)
     if compiled:
         methods["rfft, compiled"] = partial(rfft, inputs, backward, compiled=True)
     return case
@@ -162,11 +194,20 @@ def ours(inputs: Inputs, backward: bool, backend: str | None = None) -> Method:
     return replace(method, limit=max(2e-6, torch.finfo(inputs.u.dtype).eps / 2))
 
 
-def _gated(convolve: Callable[[Tensor], Tensor], u: Tensor, *gates: Tensor) -> Tensor:
-    return convolve(u * gates[0]) * gates[1] if gates else convolve(u)
+def _gated(
+    convolve: Callable[[Tensor], Tensor],
+    u: Tensor,
+    *gates: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """Does in PyTorch whatever a rival's `convolve` does not."""
+    y = convolve(u * gates[0] if gates else u)
+    y = ACTIVATIONS[activation](y if bias is None else y + bias[:, None].to(y.dtype))
+    return y * gates[1] if gates else y
 
 
-def _rfft(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor) -> Tensor:
+def _rfft(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor, **epilogue: Any) -> Tensor:
     length = u.shape[2]
     size = length if circular else 2 * length
 
@@ -177,7 +218,7 @@ def _rfft(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor) -> Tensor:
         product = (spectra * response).flatten(1, 2)
         return torch.fft.irfft(product, size, norm="forward")[..., :length].to(z.dtype)
 
-    return _gated(convolve, u, *gates)
+    return _gated(convolve, u, *gates, **epilogue)
 
 
 @cache
@@ -189,13 +230,79 @@ def rfft(inputs: Inputs, backward: bool, compiled: bool = False) -> Method:
     return _for_rival(inputs).method(_compiled_rfft() if compiled else _rfft, backward)
 
 
-def conv1d(inputs: Inputs, backward: bool) -> Method:
-    def convolve(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor) -> Tensor:
-        weight, padding = kernel.flip(1)[:, None].to(u.dtype), kernel.shape[1] - 1
-        depthwise = partial(torch.conv1d, weight=weight, padding=padding, groups=len(kernel))
-        return _gated(lambda z: depthwise(z)[..., : u.shape[2]], u, *gates)
+def _direct_rival(
+    inputs: Inputs,
+    backward: bool,
+    depthwise: Callable[..., Tensor],
+    fuses: tuple[str, ...] = (),
+    note: str = "",
+) -> Method:
+    """`depthwise(z, weight, bias, activation)` takes `Conv1d`'s order of taps."""
 
-    return _for_rival(inputs).method(convolve, backward)
+    def convolve(
+        u: Tensor,
+        kernel: Tensor,
+        circular: bool,
+        *gates: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+    ) -> Tensor:
+        own, other = (activation, None) if activation in fuses else (None, activation)
+        weight, bias = kernel.flip(1).to(u.dtype), cast(bias, u.dtype)
+        return _gated(lambda z: depthwise(z, weight, bias, own), u, *gates, activation=other)
+
+    return _for_rival(inputs).method(convolve, backward, note)
+
+
+def _long_rival(
+    inputs: Inputs, backward: bool, causal: Callable[[Tensor, Tensor], Tensor]
+) -> Method:
+    """`causal(z, kernel)` takes our order of taps."""
+
+    def convolve(
+        u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor, **epilogue: Any
+    ) -> Tensor:
+        return _gated(lambda z: causal(z.contiguous(), kernel.to(z.dtype)), u, *gates, **epilogue)
+
+    return _for_rival(inputs).method(convolve, backward, _gates_note(inputs))
+
+
+def _gates_note(inputs: Inputs) -> str:
+    return "gates in PyTorch" if inputs.gates else ""
+
+
+def conv1d(inputs: Inputs, backward: bool) -> Method:
+    def depthwise(z: Tensor, weight: Tensor, bias: Tensor | None, activation: None) -> Tensor:
+        padding = weight.shape[1] - 1
+        y = torch.conv1d(z, weight[:, None], bias, padding=padding, groups=len(weight))
+        return y[..., : z.shape[2]]
+
+    return _direct_rival(inputs, backward, depthwise)
+
+
+def causal_conv1d(inputs: Inputs, backward: bool) -> Method:
+    from causal_conv1d import causal_conv1d_fn
+
+    def depthwise(z: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        return causal_conv1d_fn(z, weight, bias, activation=activation)
+
+    return _direct_rival(inputs, backward, depthwise, ("silu",), _gates_note(inputs))
+
+
+def subquadratic_ops(inputs: Inputs, backward: bool) -> Method:
+    from subquadratic_ops_torch.causal_conv1d import causal_conv1d as direct
+    from subquadratic_ops_torch.fft_causal_conv1d import fft_causal_conv1d
+
+    def depthwise(z: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        if inputs.shape.channel_last:
+            return direct(
+                z.mT, weight.T.contiguous(), bias, activation or "identity", channel_last=True
+            ).mT
+        return direct(z, weight, bias, activation or "identity")
+
+    if inputs.kernel.shape[1] in _SUBQUADRATIC_DIRECT_TAPS:
+        return _direct_rival(inputs, backward, depthwise, ("silu",), _gates_note(inputs))
+    return _long_rival(inputs, backward, fft_causal_conv1d)
 
 
 def flash_fft_conv(inputs: Inputs, backward: bool) -> Method:
@@ -212,8 +319,4 @@ def flash_fft_conv(inputs: Inputs, backward: bool) -> Method:
 def cudnn(inputs: Inputs, backward: bool) -> Method:
     from cudnn.ops import fft_causal_conv1d
 
-    def convolve(u: Tensor, kernel: Tensor, circular: bool, *gates: Tensor) -> Tensor:
-        return _gated(lambda z: fft_causal_conv1d(z, kernel.to(z.dtype)), u, *gates)
-
-    note = "gates in PyTorch" if inputs.gates else ""
-    return _for_rival(inputs).method(convolve, backward, note)
+    return _long_rival(inputs, backward, fft_causal_conv1d)

@@ -14,7 +14,16 @@ TIMINGS_LEGEND = (
     "Times are medians, and the spread is the interquartile range. "
     "A ratio above 1 means slower than the case's first row."
 )
-_RIVALS_AND_TOOLS = ("triton", "cuda-bindings", "flashrnn", "flashfftconv", "nvidia-cudnn-frontend")
+_RIVALS_AND_TOOLS = (
+    "triton",
+    "cuda-bindings",
+    "flashrnn",
+    "flashfftconv",
+    "nvidia-cudnn-frontend",
+    "causal-conv1d",
+    "subquadratic-ops-torch-cu12",
+    "subquadratic-ops-torch-cu13",
+)
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from tests.c_structs import assert_cpu_structs
 from tests.harness.targets import H100
 
 CPU = torch.device("cpu")
-RIVALS = re.compile(r"nn\.|.*loop|FMA|rfft|conv1d|dot product|recomputing|Flash|cuDNN")
+RIVALS = re.compile(r"nn\.|.*loop|FMA|rfft|.*conv1d|dot product|recomputing|Flash|cuDNN|subq")
 
 
 @pytest.fixture(autouse=True)
