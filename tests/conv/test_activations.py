@@ -101,3 +101,13 @@ def test_no_taps_leave_the_bias(backend):
 def test_empty(backend):
     results = random_problem(0, 3, 5).activated("silu").solve(backend)
     assert torch.equal(results["bias"], torch.zeros(3))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+@pytest.mark.parametrize("mode", ["zeros", "circular"])
+@pytest.mark.parametrize("taps", [4, 5])
+def test_the_manuals_recipe_for_a_centred_conv1d(taps, mode):
+    conv = torch.nn.Conv1d(3, 3, taps, padding="same", padding_mode=mode, groups=3).double()
+    x, w, n = torch.randn(2, 3, 20).double(), conv.weight[:, 0], (taps + 1) // 2
+    options = {"reverse_kernel": w[:, n:], "bias": conv.bias, "circular": mode == "circular"}
+    assert_accurate({"y": fft_conv(x, w[:, :n].flip(1), **options)}, {"y": conv(x)})
