@@ -13,6 +13,7 @@ NAMES = (
     "drop-in",
     "same-learning",
     "multi-hop",
+    "plain-needle",
     "needle",
     "width",
     "recall",

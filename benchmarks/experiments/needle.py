@@ -42,24 +42,22 @@ def haystacks(places: Tensor, length: int, generator: torch.Generator) -> Batch:
 
 
 class Curriculum:
-    """Batches up to a length limit, which doubles whenever the running accuracy passes 97%."""
+    """Batches of a length, `limit`, which doubles whenever the running accuracy passes 97%."""
 
-    def __init__(self) -> None:
-        self.limit, self.accuracy = SHORTEST, 0.0
+    def __init__(self, longest: int = LONGEST) -> None:
+        self.limit, self.longest, self.accuracy = SHORTEST, longest, 0.0
         self.tokens_to_reach = {SHORTEST: 0}
 
     def __iter__(self) -> Iterator[Batch]:
         generator = data_generator()
         while True:
-            # Mixed lengths keep the model from relying on how far its state has drifted.
-            fraction = 8 ** -torch.rand((), generator=generator).item()
-            length = max(SHORTEST, int(fraction * self.limit))
-            rows = min(32, max(8, 32_768 // length))
-            yield haystacks(torch.randint(length, (rows,), generator=generator), length, generator)
+            rows = min(32, max(8, 32_768 // self.limit))
+            places = torch.randint(self.limit, (rows,), generator=generator)
+            yield haystacks(places, self.limit, generator)
 
     def observe(self, step: Step) -> None:
         self.accuracy += 0.3 * (step.accuracy - self.accuracy)
-        if self.accuracy > 0.97 and self.limit < LONGEST:
+        if self.accuracy > 0.97 and self.limit < self.longest:
             self.limit, self.accuracy = 2 * self.limit, 0.0
             self.tokens_to_reach[self.limit] = step.tokens
 
@@ -71,33 +69,28 @@ def variants(settings: Settings) -> Variants:
     # The learning rate, and the embedding's, were chosen on validation data. The default init takes
     # the published one's.
     return {
-        "LSWM, the recipe": partial(_run, settings, _with_easier_gates, 3e-3, 0.2),
-        "LSWM, long_memory": partial(_run, settings, long_memory, 3e-3, 0.2),
+        "LSWM, long_memory": partial(_run, settings, long_memory, 3e-3, 0.2, tokens=10_000_000),
         "LSWM, default": partial(_run, settings, default, 0.01, 0.01),
         "LSWM, published": partial(_run, settings, lswm, 0.01, 0.01),
-        "LSTM, chrono": partial(_run, settings, _chrono_lstm, 0.01, 0.2),
+        "LSTM, chrono": partial(_run, settings, chrono_lstm, 0.01, 0.2),
     }
 
 
-@torch.no_grad()
-def _with_easier_gates() -> nn.Module:
-    """`long_memory` keeps its input gates' weights small for the sake of bf16; fp32 need not."""
-    encoder = LSWMEncoder(VOCABULARY, WIDTH, init="long_memory")
-    encoder.lswm.cells[0].weight[1] *= 3
-    return encoder
-
-
-def _chrono_lstm() -> nn.Module:
-    encoder = TorchEncoder(nn.LSTM, VOCABULARY, WIDTH)
-    chrono_init(encoder.rnn, LONGEST)
+def chrono_lstm(width: int = WIDTH, longest_memory: int = LONGEST) -> nn.Module:
+    encoder = TorchEncoder(nn.LSTM, VOCABULARY, width)
+    chrono_init(encoder.rnn, longest_memory)
     return encoder
 
 
 def _run(
-    settings: Settings, encoder: Callable[[], nn.Module], lr: float, embedding_lr: float
+    settings: Settings,
+    encoder: Callable[[], nn.Module],
+    lr: float,
+    embedding_lr: float,
+    tokens: int = 5_000_000,
 ) -> Measurements:
     model = nn.Sequential(encoder(), nn.Linear(WIDTH, NEEDLES)).to(settings.device)
-    curriculum, tokens = Curriculum(), settings.budget(5_000_000, 5_000)
+    curriculum, tokens = Curriculum(), settings.budget(tokens, 5_000)
     recipe = Recipe(tokens, lr, unit="token", embedding_lr=embedding_lr, betas=(0.9, 0.95))
     history = train(model, curriculum, recipe, curriculum.observe)
     lengths = list(TEST_ROWS)[: settings.size(len(TEST_ROWS), 3)]

@@ -1,6 +1,7 @@
 """What lets PyTorch's recurrent layers and ours take each other's place in a model."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +29,9 @@ class OutputsOf(nn.Module):
         return self.rnn(x)[0]
 
 
-def detached(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(field.detach() for field in state)
+def map_state(function: Callable[[Tensor], Tensor], state: Any) -> Any:
+    """Applies `function` to a GRU's state, or to each field of an LSTM's or an LSWM's."""
+    return function(state) if isinstance(state, Tensor) else tuple(map(function, state))
 
 
 class TorchEncoder(nn.Module):

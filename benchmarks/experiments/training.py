@@ -3,6 +3,7 @@
 A batch is (inputs, targets). A model maps inputs to logits with one more axis than the targets.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from lswm_kernels import parameter_groups
 
 Batch = tuple[Tensor, Tensor]
 
-_WARM_UP_STEPS = 20
+PADDING = -100  # a target that does not count
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,14 @@ class Recipe:
     embedding_lr: float | None = None  # None: `lr`
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.0
+    warm_up_steps: int = 20
     decay: float = 0.5
     max_norm: float = 1.0
+
+
+def plain_adam(steps: int, lr: float) -> Recipe:
+    """One constant rate for every parameter, and no clipping."""
+    return Recipe(steps, lr, warm_up_steps=1, decay=0, max_norm=math.inf)
 
 
 class Score(NamedTuple):
@@ -62,7 +69,7 @@ def train(
     with tqdm(total=recipe.budget, unit=recipe.unit, leave=False, disable=None) as progress:
         for inputs, targets in batches:
             start, cpu_start = time.perf_counter(), time.process_time()
-            rising = (len(history) + 1) / _WARM_UP_STEPS
+            rising = (len(history) + 1) / recipe.warm_up_steps
             falling = (1 - spent / recipe.budget) / recipe.decay if recipe.decay else 1
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = peak * min(rising, 1, falling)
@@ -103,7 +110,7 @@ def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
 @torch.no_grad()
 def evaluate(model: nn.Module, batches: Iterable[Batch]) -> Score:
     model.eval()
-    scores = [(*_score(model, inputs, targets), targets.numel()) for inputs, targets in batches]
+    scores = [(*_score(model, x, y), int((y != PADDING).sum())) for x, y in batches]
     total = sum(count for _, _, count in scores)
     return Score(
         sum(loss.item() * count for loss, _, count in scores) / total,
@@ -114,8 +121,8 @@ def evaluate(model: nn.Module, batches: Iterable[Batch]) -> Score:
 def _score(model: nn.Module, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     device = next(model.parameters()).device
     logits, targets = model(inputs.to(device)).flatten(0, -2), targets.to(device).flatten()
-    accuracy = (logits.argmax(1) == targets).float().mean()
-    return nn.functional.cross_entropy(logits, targets), accuracy
+    accuracy = (logits.argmax(1) == targets).sum() / (targets != PADDING).sum()
+    return nn.functional.cross_entropy(logits, targets, ignore_index=PADDING), accuracy
 
 
 def in_batches(inputs: Tensor, targets: Tensor, size: int) -> Iterator[Batch]:

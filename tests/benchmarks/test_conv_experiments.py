@@ -1,7 +1,5 @@
 """The long-convolution experiments: their tasks, their data, and a few steps of each."""
 
-import gzip
-
 import numpy as np
 import pytest
 import torch
@@ -11,21 +9,6 @@ pytest.importorskip("matplotlib")
 from benchmarks import records
 from benchmarks.experiments import fashion_mnist, listops_data, pixels, recall
 from benchmarks.experiments.__main__ import main
-
-
-@pytest.fixture
-def images(tmp_path, monkeypatch):
-    """Eight random images, in Fashion-MNIST's files."""
-    values = torch.randint(256, (8, 784), dtype=torch.uint8)
-    files = {
-        "images-idx3": bytes(16) + values.numpy().tobytes(),
-        "labels-idx1": bytes(8) + bytes(range(8)),
-    }
-    for part in ("train", "t10k"):
-        for name, content in files.items():
-            (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
-    monkeypatch.setenv("FASHION_MNIST", str(tmp_path))
-    return values
 
 
 def test_associative_recall_asks_for_what_was_listed():

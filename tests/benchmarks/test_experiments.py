@@ -11,7 +11,7 @@ from torch.nn.functional import softsign
 pytest.importorskip("matplotlib")
 
 from benchmarks import records
-from benchmarks.experiments import multi_hop, needle, same_learning
+from benchmarks.experiments import NAMES, multi_hop, needle, plain_needle, same_learning
 from benchmarks.experiments.__main__ import main
 from benchmarks.experiments.lswm1 import LSWM1Encoder
 from benchmarks.experiments.rivals import chrono_init
@@ -59,7 +59,7 @@ def test_fused_and_reference_paths_learn_alike(smoke):
         assert same_learning.loss_gaps(fused, reference).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["drop-in", "same-learning", "multi-hop", "needle", "width"])
+@pytest.mark.parametrize("name", NAMES[: NAMES.index("recall")])
 def test_the_docs_show_the_stored_results(name):
     experiment = pytest.importorskip(f"benchmarks.experiments.{name.replace('-', '_')}")
     tables = experiment.tables(records.load(records.RESULTS / f"{name}.json")["runs"])
@@ -154,6 +154,12 @@ def test_a_haystack_holds_its_answer_once_and_in_its_place():
     assert tokens.unique().tolist() == list(range(16))
 
 
+def test_the_plain_needle_runs_and_lies_in_the_first_quarter(smoke):
+    assert all(run["steps"] == 3 for (run,) in smoke("plain-needle").values())
+    tokens, _ = plain_needle.early_needles(200, 40, data_generator())
+    assert (tokens < 8).nonzero()[:, 1].unique().tolist() == list(range(10))
+
+
 def test_the_curriculum_advances_only_on_success():
     curriculum = needle.Curriculum()
     for _ in range(100):
@@ -161,12 +167,11 @@ def test_the_curriculum_advances_only_on_success():
     assert {tokens.shape for tokens, _ in itertools.islice(curriculum, 20)} == {(32, 8)}
     for _ in range(200):
         curriculum.observe(Step(0, 1, 0, 0, 0))
-    lengths = [tokens.shape[1] for tokens, _ in itertools.islice(curriculum, 50)]
-    assert 2048 <= min(lengths) < 4096 and 8192 < max(lengths) <= 16_384
+    assert next(iter(curriculum))[0].shape == (8, 16_384)
 
 
 def test_the_needle_recipe_learns_within_seconds(smoke):
-    (run,) = smoke("needle", "--scale", "60", "--only", "LSWM, the recipe")["LSWM, the recipe"]
+    (run,) = smoke("needle", "--scale", "60", "--only", "LSWM, long_memory")["LSWM, long_memory"]
     assert "512" in run["tokens_to_reach"] and run["accuracy"]["128"] >= 0.8
 
 

@@ -5,13 +5,14 @@ end inside a rollout, so the state is reset there. As in most PPO code, every we
 orthogonal and every bias is zeroed, whatever the layer had chosen.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from benchmarks.experiments.rivals import Layer
+from benchmarks.experiments.rivals import Layer, map_state
 from benchmarks.experiments.settings import Measurements, Settings
 from benchmarks.experiments.training import data_generator
 
@@ -68,17 +69,19 @@ class Agent(nn.Module):
         """The policy and the values for observations [B, T], and the state after them."""
         device = self.actor.weight.device
         x = self.encoder(nn.functional.one_hot(seen.to(device), OBSERVATIONS).float())
-        if isinstance(self.rnn, nn.LSTM):
-            y, state = _lstm_with_resets(self.rnn, x, state, first.to(device))
+        if isinstance(self.rnn, nn.RNNBase):
+            y, state = _step_with_resets(self.rnn, x, state, first.to(device))
         else:
             y, state = self.rnn(x, state, resets=first.to(device))
         return Categorical(logits=self.actor(y).cpu()), self.critic(y)[..., 0].cpu(), state
 
 
-def _lstm_with_resets(lstm: nn.LSTM, x: Tensor, state: Any, resets: Tensor) -> tuple[Tensor, Any]:
+def _step_with_resets(rnn: nn.RNNBase, x: Tensor, state: Any, resets: Tensor) -> tuple[Tensor, Any]:
     outputs = []
     for x_t, reset in zip(x.split(1, 1), resets.split(1, 1), strict=True):
-        y, state = lstm(x_t, state and tuple(field.masked_fill(reset, 0) for field in state))
+        if state is not None:
+            state = map_state(partial(torch.masked_fill, mask=reset, value=0), state)
+        y, state = rnn(x_t, state)
         outputs.append(y)
     return torch.cat(outputs, 1), state
 

@@ -1,7 +1,7 @@
 """Predicting the next value of a sine wave, with L-BFGS and no line search, in float64.
 
 The model and the optimiser are those of time_sequence_prediction in github.com/pytorch/examples,
-on fewer and shorter waves. Repeating the last value scores 1.25e-3.
+on fewer and shorter waves. Repeating the last value scores 1.25e-3, or −2.9 as log₁₀.
 """
 
 import math
@@ -44,4 +44,4 @@ def run(settings: Settings, layer: Layer) -> Measurements:
 
     for _ in range(settings.budget(5, 1)):  # each takes 20 iterations
         optimizer.step(backpropagate)
-    return {"mse": error(*test).item()}
+    return {"log_mse": error(*test).log10().item()}

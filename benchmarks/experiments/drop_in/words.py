@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.experiments.language import load_text
-from benchmarks.experiments.rivals import Layer, detached
+from benchmarks.experiments.rivals import Layer, map_state
 from benchmarks.experiments.settings import Measurements, Settings
 
 WIDTH, DEPTH, DROPOUT = 200, 2, 0.2
@@ -69,7 +69,7 @@ def _losses(model: WordModel, stream: Tensor) -> Iterator[tuple[Tensor, int]]:
     batches = (part.split(UNROLLED_STEPS, 1) for part in (rows[:, :-1], rows[:, 1:]))
     for words, targets in zip(*batches, strict=True):
         logits, state = model(words, state)
-        state = detached(state)
+        state = map_state(Tensor.detach, state)
         yield nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()), targets.numel()
 
 
