@@ -99,8 +99,7 @@ LSWM_DEVICE void differentiate(const Item& item, const u32& items, Complex* spec
     item.team().fft.forward<RowWindow::kReal>(x);
     if (needs_df) df.park(item.after(1).team(), x);
     if (needs_a) {
-      // `spectra` is never null here. Without a branch, its loads would start too soon, and spill.
-      if (!kActivated || spectra) item.after(1).multiply<false>(x, spectra, skips);
+      item.after(1).multiply<false>(x, spectra, skips);
       item.after(1).team().fft.inverse(x);
       add_bias(item.after(2).window(), x, rows.bias);
       if (rows.output.rows.data) {
