@@ -17,6 +17,7 @@ TRITON = "lswm_kernels/recurrence/backends/triton/kernels"
 SCHEDULES = "lswm_kernels/recurrence/schedules"
 CUDA = "csrc/cuda/recurrence"
 CUDA_TESTS = "tests/recurrence/cuda_backend/test_kernels.py"
+RING_TESTS = "tests/recurrence/cuda_backend/test_ring.py"
 COMMON_SUITE = "tests/recurrence/test_backends.py"
 
 
@@ -129,8 +130,21 @@ FAULTS = {
     "cuda: the weights' gradients ignore a reset": Fault(
         f"{CUDA}/gradients.cu", "controls_[i] == kReset", "false", COMMON_SUITE, "cuda and resets"
     ),
-    "cuda: a grid's barrier waits for one block too few": Fault(
-        f"{CUDA}/grid/barrier.cuh", "* kTeamBlocks)", "* kTeamBlocks - 1)", CUDA_TESTS, "grid8"
+    "cuda: a grid keeps sums from empty words": Fault(
+        f"{CUDA}/grid/team.cuh", "if (any_nan(sums))", "if (false)", RING_TESTS, "round"
+    ),
+    "cuda: a grid's ring is emptied a phase early": Fault(
+        f"{CUDA}/grid/ring.cuh", "-2 * turns_of", "-1 * turns_of", RING_TESTS, "round"
+    ),
+    "cuda: a grid's fences are too rare": Fault(
+        f"{CUDA}/grid/ring.cuh",
+        "steps_to_fence_ = sizes_.steps_per_fence;",
+        "steps_to_fence_ = 4 * sizes_.steps_per_fence;",
+        RING_TESTS,
+        "round",
+    ),
+    "cuda: a NaN passes for an empty word": Fault(
+        f"{CUDA}/grid/ring.cuh", "kEmptyWord - 1)", "kEmptyWord)", RING_TESTS, "looks_empty"
     ),
     "cuda: two turns park in one place": Fault(
         f"{CUDA}/carried.cuh", "* turns_ + turn)", "* turns_ + turn / 2)", CUDA_TESTS, "rows19"

@@ -105,12 +105,14 @@ def probed(probes: Probes) -> Iterator[Constant]:
     yield Constant(triton_plan, "_DRAM_BYTES_PER_CYCLE", probes.dram_bytes(), "a large copy")
     whole = probes.limits.multiprocessors
     team = min(_TEAM, whole)
+    fence = probes.grid_fence()
+    yield Constant(cycle_model, "GRID_FENCE", fence, "a block stores and fences")
     for blocks in dict.fromkeys((team, whole)):
-        cycles = probes.grid_barrier(blocks, loads=False)
-        method = f"{blocks} blocks store and meet: {cycles / probes.hertz * 1e6:.2f} µs"
-        yield Constant(cycle_model, "GRID_BARRIER", cycles, method)
-    cycles = 2 * probes.grid_barrier(team, loads=True)
-    yield Constant(cuda_plan, "_WAITS", cycles, f"{team} blocks store, meet and load, twice")
+        cycles = probes.grid_exchange(blocks, loads=False) - fence / 6
+        method = f"{blocks} blocks store and poll: {cycles / probes.hertz * 1e6:.2f} µs"
+        yield Constant(cycle_model, "GRID_EXCHANGE", cycles, method)
+    cycles = 2 * probes.grid_exchange(team, loads=True)
+    yield Constant(cuda_plan, "_WAITS", cycles, f"{team} blocks store, poll and load, twice")
     cycles = probes.triton_barrier(team) - 10 * team
     yield Constant(
         triton_plan, "_BARRIER_CYCLES", cycles, f"{team} programs meet, less 10 for each"

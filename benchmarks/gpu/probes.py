@@ -53,17 +53,19 @@ class Probes:
         run = partial(cuda.launch, kernel, self.device, blocks, data, sums, words // 4)
         return _OPERAND_BYTES / self._checked(run, 1000, sums, lambda n: n * words // _THREADS)
 
-    def grid_barrier(self, blocks: int, loads: bool) -> float:
-        """A store and a barrier, and with `loads` a load of another block's store."""
-        slots, counts = self._words(2 * blocks * _THREADS * 4), self._words(blocks * _THREADS)
-        kernel = self._kernel("meet", _THREADS, self.limits.shared_memory, cooperative=True)
+    def grid_exchange(self, blocks: int, loads: bool) -> float:
+        """A store, a poll and a sixth of a fence; with `loads`, then a load of another's store."""
+        ring, counts = self._words(16, blocks, 8), self._words(blocks * _THREADS)
+        kernel = self._kernel("exchange", _THREADS, self.limits.shared_memory, cooperative=True)
 
         def run(rounds: int) -> None:
-            cuda.launch(
-                kernel, self.device, blocks, slots, self._words(1), counts, int(loads), rounds
-            )
+            cuda.launch(kernel, self.device, blocks, ring.fill_(-1), counts, int(loads), rounds)
 
         return self._checked(run, 5000, counts)
+
+    def grid_fence(self) -> float:
+        counts, kernel = self._words(_THREADS), self._kernel("fence", _THREADS)
+        return self._checked(partial(cuda.launch, kernel, self.device, 1, counts), 5000, counts)
 
     def cluster_exchange(self, blocks: int) -> float:
         counts = self._words(blocks * 32)

@@ -240,18 +240,6 @@ LSWM_DEVICE void mma(float (&sum)[4], Vector<u32, 4> a, u32 b0, u32 b1) {
 
 // Blocks that wait for each other.
 
-// For what other blocks write during the kernel. L1 would gain nothing, since it is read once. If
-// it is not wanted, the result is zero.
-LSWM_DEVICE Vector<u32, 4> load_from_l2_if(bool wanted, const Vector<u32, 4>* from) {
-  Vector<u32, 4> words{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-      : "+r"(words.at[0]), "+r"(words.at[1]), "+r"(words.at[2]), "+r"(words.at[3])
-      : "l"(__cvta_generic_to_global(from)), "r"(u32{wanted})
-      : "memory");
-  return words;
-}
-
 // Returns the count before. It orders nothing.
 LSWM_DEVICE u32 take_ticket(u32* counter) {
   u32 ticket;
@@ -283,6 +271,56 @@ LSWM_DEVICE void await_count(const u32* counter, u32 count) {
       "st.global.u32 [%3], left; ended: }" ::"l"(__cvta_generic_to_global(counter)),
       "r"(count), "n"(LSWM_MOST_POLLS), "l"(u64{0})
       : "memory");
+}
+
+// Cooperative grids. Relaxed accesses, of whole words, are for what other blocks touch meanwhile.
+
+constexpr u32 kEmptyWord = 0xffffffff;  // a NaN as a float, and two as bf16 or f16
+
+LSWM_DEVICE Vector<u32, 4> load_relaxed(const Vector<u32, 4>* from) {
+  Vector<u32, 4> words;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(__cvta_generic_to_global(from))
+               : "memory");
+  return words;
+}
+
+// If it is not wanted, the result is zero.
+LSWM_DEVICE u32 load_relaxed_if(bool wanted, const u32* from) {
+  u32 word = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.gpu.global.b32 %0, [%1]; }"
+               : "+r"(word)
+               : "l"(__cvta_generic_to_global(from)), "r"(u32{wanted})
+               : "memory");
+  return word;
+}
+
+LSWM_DEVICE void store_relaxed_if(bool wanted, u32* to, u32 word) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.relaxed.gpu.global.b32 [%1], %2; }" ::"r"(
+          u32{wanted}),
+      "l"(__cvta_generic_to_global(to)), "r"(word)
+      : "memory");
+}
+
+LSWM_DEVICE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// Returns `seen`, or if that is empty, the first value at `from` that is not.
+//
+// A poll is a round trip to L2. So a word that never comes ends the kernel within about half a
+// minute, and the next call that waits for the GPU raises an error. It ends by a store to null:
+// with a trap in the time loop, the compiler keeps no loop counter in a uniform register.
+LSWM_DEVICE u32 await_word(const u32* from, u32 seen) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 left; setp.ne.u32 p, %0, %2; @p bra ended; mov.b32 left, %3;"
+      "again: ld.relaxed.gpu.global.b32 %0, [%1]; setp.ne.u32 p, %0, %2; @p bra ended;"
+      "sub.u32 left, left, 1; setp.ne.u32 p, left, 0; @p bra again;"
+      "st.global.u32 [%4], left; ended: }"
+      : "+&r"(seen)
+      : "l"(__cvta_generic_to_global(from)), "n"(kEmptyWord), "n"(LSWM_MOST_POLLS), "l"(u64{0})
+      : "memory");
+  return seen;
 }
 
 // Clusters, from sm_90.

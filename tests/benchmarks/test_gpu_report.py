@@ -172,7 +172,14 @@ def test_the_constants_stage_on_gpu_kernels(quick_clock, monkeypatch, capsys):
     with pretend_gpu():
         constants.main()
     output = capsys.readouterr().out
-    for name in ("GRID_BARRIER", "_WAITS", "_L2_BYTES", "BETWEEN_SMS", "_BARRIER_CYCLES", "_SPLIT"):
+    for name in (
+        "GRID_EXCHANGE",
+        "_WAITS",
+        "_L2_BYTES",
+        "BETWEEN_SMS",
+        "_BARRIER_CYCLES",
+        "_SPLIT",
+    ):
         assert f"| `{name}` |" in output
     assert "| L = 64, K = 64 |" in output
 

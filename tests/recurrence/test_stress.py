@@ -1,4 +1,4 @@
-"""Long sweeps that fill a GPU, where any of thousands of barriers could pass a stale operand.
+"""Long sweeps that fill a GPU, where any of thousands of exchanges could pass a stale operand.
 
 That would spoil a few elements of one run, which an error over all of them can miss. So each test
 compares runs bit for bit.
@@ -91,7 +91,7 @@ def test_a_graph_follows_new_inputs(case):
         sweeps.run()
     with torch.cuda.graph(graph, stream=stream):
         results = sweeps.run()
-    for _ in range(5):  # each replay must start its barriers' counters from zero
+    for _ in range(5):  # each replay must start from empty rings
         sweeps.x.normal_()
         graph.replay()
         assert_same_bits(results, sweeps.run())

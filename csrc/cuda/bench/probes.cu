@@ -9,7 +9,7 @@ using Quad = Vector<u32, 4>;
 // One trip to L2 after another: each link holds the index of the next.
 extern "C" __global__ void chase(const Quad* links, u32* last, i64 trips) {
   u32 at = 0;
-  for (int trip = 0; trip < int(trips); ++trip) at = load_from_l2_if(true, links + at).at[0];
+  for (int trip = 0; trip < int(trips); ++trip) at = load_relaxed(links + at).at[0];
   store_global_if(threadIdx.x == 0, last, at);
 }
 
@@ -21,8 +21,7 @@ extern "C" __global__ void stream(const Quad* data, u32* sums, i64 quads, i64 la
     for (int first = threadIdx.x; first < int(quads); first += kInFlight * THREADS) {
       Quad loaded[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        loaded[i] = load_from_l2_if(true, data + first + i * THREADS);
+      for (int i = 0; i < kInFlight; ++i) loaded[i] = load_relaxed(data + first + i * THREADS);
 #pragma unroll
       for (const Quad& quad : loaded) sum += quad.at[0] + quad.at[1] + quad.at[2] + quad.at[3];
     }
@@ -30,23 +29,32 @@ extern "C" __global__ void stream(const Quad* data, u32* sums, i64 quads, i64 la
   store_global(sums + blockIdx.x * THREADS + threadIdx.x, sum);
 }
 
-// A store and the barrier of recurrence/grid/barrier.cuh, and with `loads`, a load of what the next
-// block stored. `slots` is [2, blocks, THREADS]. Rounds use its halves in turn, so one round's
-// barrier also keeps the other half from being overwritten while it is read.
-extern "C" __global__ void meet(Quad* slots, u32* counter, u32* counts, i64 loads, i64 rounds) {
-  const u32 own = blockIdx.x * THREADS + threadIdx.x, all = gridDim.x * THREADS;
-  const u32 next = (own + THREADS) % all;
+// The exchange of recurrence/grid/ring.cuh with one word from each block, and with `loads`, a load
+// of the next block's word after the poll. `ring` is [16, blocks, 8] empty words. One round is a
+// whole step here, so a word is emptied once the next round's have arrived.
+extern "C" __global__ void exchange(u32* ring, u32* counts, i64 loads, i64 rounds) {
+  const auto word = [&](u32 round, u32 block) {
+    return ring + (round % 16 * gridDim.x + block) * 8;
+  };
   u32 count = 0;
   for (u32 round = 0; round < u32(rounds); ++round) {
-    Quad* half = slots + round % 2 * all;
-    store_global(half[own].at, count + 1);
+    if (round % 6 == 5) fence_gpu();
+    store_relaxed_if(threadIdx.x == 0, word(round, blockIdx.x), count + 1);
+    if (threadIdx.x < gridDim.x) await_word(word(round, threadIdx.x), kEmptyWord);
     __syncthreads();
-    add_one_and_release_if(threadIdx.x == 0, counter);
-    if (threadIdx.x == 0) await_count(counter, (round + 1) * gridDim.x);
-    __syncthreads();
-    count = loads ? load_from_l2_if(true, half + next).at[0] : count + 1;
+    store_relaxed_if(threadIdx.x == 0, word(round - 1, blockIdx.x), kEmptyWord);
+    count = loads ? await_word(word(round, (blockIdx.x + 1) % gridDim.x), kEmptyWord) : count + 1;
+    if (loads) __syncthreads();  // as after the partial sums: the block has read all its words
   }
-  store_global(counts + own, count);
+  store_global(counts + blockIdx.x * THREADS + threadIdx.x, count);
+}
+
+// A store, and the fence that a grid runs every few steps.
+extern "C" __global__ void fence(u32* counts, i64 rounds) {
+  for (u32 round = 0; round < u32(rounds); ++round) {
+    store_global(counts + threadIdx.x, round + 1);
+    fence_gpu();
+  }
 }
 
 #if CLUSTER > 1

@@ -48,11 +48,12 @@ struct IntoCell {
   Command command;
 };
 
-LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    lswm_backward(const BackwardCall call, float clip) {
   Shared& shared = *shared_memory<Shared>();
   const Sizes& sizes = call.sizes;
   const int steps = sizes.steps;
-  Team team(shared.team, call.workspace, sizes, job);
+  Team team(shared.team, call.workspace, sizes);
   const Place& place = team.place;
   Commands commands(shared.commands, call.control, sizes, place);
   RecordReader records(shared.saved, call.saved, sizes, place);
@@ -103,12 +104,13 @@ LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
     Sent<kOutputPhase> deltas;
     LSWM_EACH_FEATURE(j) {
       State<float> d = start[j];
-      d.h += earlier[j].dy;
+      // A NaN in the padding would be harmless, but a grid multiplies a NaN twice.
+      d.h += COOPERATIVE && command.holds() ? 0.0f : earlier[j].dy;
       deltas[j][0] = hidden_backward(d, hidden[j]);
       deltas[j][1] = d.q;
       into_output[j] = {earlier[j].record, deltas[j][0], d.q, d.c, d.k, d.v, command};
     }
-    team.send<kOutputPhase>(when.turn, deltas);
+    team.send<kOutputPhase>(deltas);
     into_output.park(when.turn);
     if (command.holds() || when.step == steps) start.park(when.turn);
   };
@@ -121,13 +123,14 @@ LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
     find_hidden_slopes();
     begin_step({0, turn});
   });
+  team.start();
 
   const auto output_phase = [&](Moment now) {
     into_output.restore(now.turn);
     const Command command = into_output[0].command;
     CellSlopes<float> slopes[kFeatures];
     Products r;
-    team.multiply<kOutputPhase>(now, r, [&] {
+    team.multiply<kOutputPhase>(now, into_output, r, [&] {
       fetch({now.step + 1, now.turn});
       LSWM_EACH_FEATURE(j) {
         const Record& own = into_output[j].record;
@@ -147,7 +150,7 @@ LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
       deltas[j][0] = e.k, deltas[j][1] = e.v, deltas[j][2] = e.f, deltas[j][3] = e.i;
       into_cell[j] = {earlier[j], d.c, r[j][kWq], own.record[kU], command};
     }
-    team.send<kCellPhase>(now.turn, deltas);
+    team.send<kCellPhase>(deltas);
     into_cell.park(now.turn);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -160,7 +163,7 @@ LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
     const Command command = into_cell[0].command;
     OperandSlopes<float> slopes[kFeatures];
     Products r;
-    team.multiply<kCellPhase>(now, r, [&] {
+    team.multiply<kCellPhase>(now, into_cell, r, [&] {
       Operands<float> in[kFeatures];
       LSWM_EACH_FEATURE(j) {
         earlier[j] = into_cell[j].earlier;
@@ -191,9 +194,8 @@ LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
 #pragma unroll 1
   for (int n = 0; n < steps; ++n) {
     dxs.advance(), tape.advance();
-    team.begin_phase<kOutputPhase>(n);
+    team.begin_step();
     each_turn(sizes, [&](int turn) { output_phase({n, turn}); });
-    team.begin_phase<kCellPhase>(n);
     each_turn(sizes, [&](int turn) { cell_phase({n, turn}); });
   }
 
@@ -204,9 +206,4 @@ LSWM_DEVICE void sweep(const BackwardCall& call, float clip, u32 job) {
   });
   await_copies<0>();  // the look past the end left copies in flight
   team.finish(steps);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    lswm_backward(const BackwardCall call, float clip) {
-  Team::each_job(call.sizes, [&](u32 job) { sweep(call, clip, job); });
 }

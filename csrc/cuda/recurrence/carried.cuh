@@ -40,6 +40,15 @@ class Parked {
     }
   }
 
+  // Depends on every word, so whatever uses it waits until all have been restored.
+  LSWM_DEVICE u32 digest() const {
+    u32 words[kWords], all = 0;
+    memcpy(words, values_, sizeof words);
+#pragma unroll
+    for (u32 word : words) all |= word;
+    return all;
+  }
+
  private:
   static constexpr int kWords = sizeof(T) / sizeof(u32) * kFeatures;
   static_assert(kWords <= kRoom * kFeatures);

@@ -44,11 +44,12 @@ struct Outlook {
   }
 };
 
-LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    lswm_forward(const ForwardCall call) {
   Shared& shared = *shared_memory<Shared>();
   const Sizes& sizes = call.sizes;
   const int steps = sizes.steps;
-  Team team(shared.team, call.workspace, sizes, job);
+  Team team(shared.team, call.workspace, sizes);
   const Place& place = team.place;
   Commands commands(shared.commands, call.control, sizes, place);
   Inputs xs(shared.x, call.x, sizes, place);
@@ -97,7 +98,7 @@ LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
       into_cell[j] = {before.c, before.q, u, command};
       start[j] = before;
     }
-    team.send<kCellPhase>(when.turn, sent);
+    team.send<kCellPhase>(sent);
     into_cell.park(when.turn);
     if (command.holds() || when.step == steps) start.park(when.turn);
   };
@@ -108,12 +109,13 @@ LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
     look_at({0, turn});
     begin_step({0, turn});
   });
+  team.start();
 
   const auto cell_phase = [&](Moment now) {
     into_cell.restore(now.turn);
     Products a;
     Sent<kOutputPhase> sent;
-    team.multiply<kCellPhase>(now, a, [&] {
+    team.multiply<kCellPhase>(now, into_cell, a, [&] {
       LSWM_EACH_FEATURE(j) sent[j][1] = into_cell[j].u * softsign(into_cell[j].q).value;
     });
     LSWM_EACH_FEATURE(j) {
@@ -128,7 +130,7 @@ LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
                         into_cell[j].command};
       sent[j][0] = into_output[j].c / kCellOperandScale;
     }
-    team.send<kOutputPhase>(now.turn, sent);
+    team.send<kOutputPhase>(sent);
     into_output.park(now.turn);
   };
 
@@ -137,7 +139,7 @@ LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
     const Moment next{now.step + 1, now.turn};
     const bool held = into_output[0].command.holds();
     Products a;
-    team.multiply<kOutputPhase>(now, a, [&] {
+    team.multiply<kOutputPhase>(now, into_output, a, [&] {
       if (held) start.restore(now.turn);
       LSWM_EACH_FEATURE(j) {
         const IntoOutput& own = into_output[j];
@@ -163,9 +165,8 @@ LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
 #pragma unroll 1
   for (int t = 0; t < steps; ++t) {
     ys.advance(), saved.advance();
-    team.begin_phase<kCellPhase>(t);
+    team.begin_step();
     each_turn(sizes, [&](int turn) { cell_phase({t, turn}); });
-    team.begin_phase<kOutputPhase>(t);
     each_turn(sizes, [&](int turn) { output_phase({t, turn}); });
   }
 
@@ -176,9 +177,4 @@ LSWM_DEVICE void sweep(const ForwardCall& call, u32 job) {
   });
   await_copies<0>();  // the look past the end left copies in flight
   team.finish(steps);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    lswm_forward(const ForwardCall call) {
-  Team::each_job(call.sizes, [&](u32 job) { sweep(call, job); });
 }

@@ -2,7 +2,7 @@
 //
 // A job is all steps of some rows of one head, and a team is the threads that run it. The rows of a
 // job sit in the team's seats. A grid's job may have more rows than seats, which then take turns
-// within each phase, so that one barrier serves them all.
+// within each phase, so that each turn's operands travel while the others are computed.
 #pragma once
 
 #include "cuda/recurrence/settings.cuh"
@@ -27,7 +27,8 @@ using Sent = float[kFeatures][kOperandsIn<kPhase>];
 using Products = float[kFeatures][kMatrices];
 
 struct Sizes {
-  i64 rows, steps, heads, width, rows_per_turn, turns, jobs;
+  i64 rows, steps, heads, width, rows_per_turn, turns, first_job;
+  i64 ring_buffers, steps_per_fence;  // the first is a power of two; see grid/ring.cuh
 };
 
 LSWM_DEVICE int turns_of(const Sizes& sizes) {

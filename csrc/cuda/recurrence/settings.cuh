@@ -34,8 +34,8 @@ using Tile = Vector<u32, 4>;
 // The device memory that a sweep needs beside its tensors.
 struct Workspace {
   Tile* tiles;    // [heads, tiles of a thread, threads of a team], written by pack.cu
-  void* extra;    // a cluster's fp32 scales, or a grid's operands
-  u32* counters;  // for a grid's barriers; zero at the launch
+  float* scales;  // of fp32 weights that are held as f16
+  u32* rings;     // a grid's operands, for each team; see ring.cuh
   u32* parked;    // for a grid that takes turns; see carried.cuh
 };
 

@@ -17,7 +17,7 @@ class Weights {
   LSWM_DEVICE Weights(const Workspace& workspace, i64 head, u32 thread)
       : shared_(shared_memory<Tile>() + (SHARED_BYTES - kSharedTileBytes) / sizeof(Tile) +
                 threadIdx.x),
-        global_(workspace.tiles + head * kTiles * kTeamThreads + thread) {
+        global_(in_l2(workspace, head, thread)) {
 #pragma unroll
     for (int i = 0; i < kOnChip; ++i) {
       if (is_shared(i)) store_shared(shared_ + shared_before(i) * THREADS, fetch(i));
@@ -26,6 +26,11 @@ class Weights {
     for (int i = 0; i < kOnChip; ++i) {
       if (!is_shared(i)) registers_[i - shared_before(i)] = fetch(i);
     }
+  }
+
+  // The thread's first tile. The others follow, kTeamThreads apart.
+  LSWM_DEVICE static const Tile* in_l2(const Workspace& workspace, i64 head, u32 thread) {
+    return workspace.tiles + head * kTiles * kTeamThreads + thread;
   }
 
   // `i` must be known at compile time, once loops are unrolled.

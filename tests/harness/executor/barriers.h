@@ -148,6 +148,6 @@ inline Behaviour fence(Opcode& op) {
   op.require(order >= 0);
   return [=](Step& s) {
     if (order != 1) acquire(s, scope);
-    if (order != 0 && scope == kGpu) s.warp.fenced = release(s);
+    if (order != 0 && scope == kGpu) s.warp.fenced = &s.grid.fences.emplace_back(release(s));
   };
 }

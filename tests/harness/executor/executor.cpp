@@ -1,6 +1,5 @@
 // Decodes a parsed kernel, and runs a grid of it a warp at a time, in seeded random order.
 #include <numeric>
-#include <random>
 #include <sstream>
 
 #include "barriers.h"
@@ -29,6 +28,7 @@ Behaviour decode(Opcode& op) {
                                                                        {"fence", fence},
                                                                        {"shfl", shuffle},
                                                                        {"redux", reduce},
+                                                                       {"vote", vote},
                                                                        {"mma", multiply},
                                                                        {"wgmma", multiply},
                                                                        {"ldmatrix", move_matrices},
@@ -94,7 +94,7 @@ void start(const Grid& grid, Warp& warp) {
 }
 
 // Runs blocks that are resident together: one, a cluster, or all of a cooperative launch.
-void run_together(Grid& grid, u32 first, std::mt19937& random) {
+void run_together(Grid& grid, u32 first) {
   std::vector<Block> blocks(grid.resident);
   std::deque<Warp> warps;
   grid.first_agent += std::exchange(grid.agents, 0);
@@ -112,7 +112,7 @@ void run_together(Grid& grid, u32 first, std::mt19937& random) {
   for (Warp& warp : warps) running.push_back(&warp);
   while (!running.empty()) {
     bool moved = false, polled = false;
-    std::ranges::shuffle(running, random);
+    std::ranges::shuffle(running, grid.random);
     for (Warp* warp : running) advance(grid, *warp, moved, polled);
     std::erase_if(running, [](Warp* warp) { return warp->paths.empty(); });
     if (!moved || (grid.fruitless_rounds += polled) > kMostFruitlessRounds) {
@@ -160,8 +160,7 @@ extern "C" const char* load(const char* listing, const u64* constants, int count
 extern "C" const char* run(Program* program, const Launch* launch) {
   return reporting([&] {
     Grid grid{*launch, program};
-    std::mt19937 random(launch->seed);
-    for (i64 first = 0; first < grid.blocks; first += grid.resident)
-      run_together(grid, first, random);
+    grid.random.seed(launch->seed);
+    for (i64 first = 0; first < grid.blocks; first += grid.resident) run_together(grid, first);
   });
 }

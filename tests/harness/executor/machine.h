@@ -9,6 +9,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
@@ -60,14 +61,19 @@ enum Scope { kBlock, kCluster, kGpu, kScopes };
 struct Access {
   u32 agent, epoch;  // agents are numbered through the whole launch
   Lanes lanes;
-  u16 bytes;    // a mask
-  bool strong;  // atomic, relaxed, acquire or release
+  u16 bytes;  // a mask
+  u8 strong;  // the size of each scalar if it is atomic, relaxed, acquire or release; or else 0
   const Instruction* by;
+  bool relaxed_store = false;
+  const Clock* released = nullptr;  // by the fence before a relaxed store
 };
 
 // The accesses to 16 bytes that a later one could race with.
 struct History {
   std::vector<Access> writes, reads;
+  // The relaxed stores that those in `writes` replaced, and the bytes before the latter.
+  std::vector<Access> replaced;
+  u8 before[16];
 };
 
 // Of a block or a cluster, or an mbarrier.
@@ -105,10 +111,10 @@ struct Warp {
   std::vector<Register> registers;
   std::vector<Path> paths{{0, kWholeWarp}};  // more than one while lanes diverge
   Clock clock;
-  Clock observed[kScopes];  // by strong reads; it takes an acquire of that scope to count
-  Clock acquired;           // by single lanes; it counts once the warp has met
-  Clock fenced;             // what a relaxed write releases
-  u32 met = 0;              // the epoch that began when the lanes last met
+  Clock observed[kScopes];        // by strong reads; it takes an acquire of that scope to count
+  Clock acquired;                 // by single lanes; it counts once the warp has met
+  const Clock* fenced = nullptr;  // what a relaxed write releases
+  u32 met = 0;                    // the epoch that began when the lanes last met
   Groups copies{.oldest = 2u << 30}, products{.oldest = 3u << 30};
   std::map<Barrier*, u32> arrived;  // the phase at which it did
 };
@@ -132,7 +138,9 @@ struct Grid : Launch {
   u32 first_agent = 0, agents = 0;  // those below the first belong to blocks that have ended
   std::unordered_map<u64, std::array<History, 256>> history;  // of global memory, by page
   std::unordered_map<u64, Clock> released;                    // through each global address
-  u32 fruitless_rounds = 0;                                   // of polling, since the last signal
+  std::deque<Clock> fences;
+  std::mt19937 random;
+  u32 fruitless_rounds = 0;  // of polling, since the last signal
 };
 
 // One instruction, as some lanes of one warp execute it.

@@ -46,21 +46,44 @@ struct Place {
       history = &s.grid.history[address / 4096][address % 4096 / 16];
     }
     const u16 bytes = ((1 << size) - 1) << address % 16;
-    access = {grid.first_agent + s.warp.agent, epoch(s.warp), lanes, bytes, false, &s.instruction};
+    access = {grid.first_agent + s.warp.agent, epoch(s.warp), lanes, bytes, 0, &s.instruction};
   }
 
-  Place& strong(bool is) { return access.strong = is, *this; }
+  // With too narrow a scope, an access is as good as a weak one between blocks.
+  Place& strong(int scalar_size, Scope scope) {
+    return access.strong = scope == kGpu ? scalar_size : 0, *this;
+  }
+  Place& relaxed() { return access.relaxed_store = true, access.released = s.warp.fenced, *this; }
   Place& in_flight(Groups& groups) {
     access.epoch = groups.oldest + groups.pending.size() - 1;
     return groups.pending.back().push_back(history), *this;
   }
-  void read(void* to) {
+  // With `lagging`, it returns the oldest value that the memory model allows.
+  void read(void* to, bool lagging = false) {
+    if (access.strong) {
+      if (may_be_stale(s, *history, access) && lagging && !seen_before(s, *history, access)) {
+        return read_stale(static_cast<u8*>(to));
+      }
+      observe(s, *history, access);
+    }
     if (history) note_read(s, *history, access);
     std::memcpy(to, data, size);
   }
   void write(const void* from) {
     note_write(s, *history, access, !std::memcmp(data, from, size));
+    std::memcpy(history->before + __builtin_ctz(access.bytes), data, size);
     std::memcpy(data, from, size);
+  }
+
+ private:
+  void read_stale(u8* to) {
+    check_order(s, history->writes, access, "write ");
+    std::memcpy(to, data, size);
+    const int first = __builtin_ctz(access.bytes);
+    for (const Access& other : history->writes) {
+      if (!other.relaxed_store || ordered(s, other, access.lanes)) continue;
+      EACH_LANE(i, other.bytes & access.bytes) to[i - first] = history->before[i];
+    }
   }
 };
 
@@ -91,12 +114,14 @@ struct Semantics {
     scope = strong ? op.scope(kGpu) : kBlock;
   }
   void read(Step& s, u64 address) const {
-    if (scope == kGpu) s.warp.observed[kGpu].join(s.grid.released[address]);
+    const auto found = s.grid.released.find(address);
+    if (scope == kGpu && found != s.grid.released.end()) s.warp.observed[kGpu].join(found->second);
     if (acquires) acquire(s, scope);
     s.outcome = Step::kPolled;
   }
   void written(Step& s, u64 address) const {
-    if (scope == kGpu) s.grid.released[address].join(releases ? release(s) : s.warp.fenced);
+    const Clock* clock = releases ? &release(s) : s.warp.fenced;
+    if (scope == kGpu && clock) s.grid.released[address].join(*clock);
     s.grid.fruitless_rounds = 0;
   }
 };
@@ -107,6 +132,9 @@ inline std::array<u8, 16> gathered(Step& s, size_t first, int count, int size, i
   for (int i = 0; i < count; ++i) std::memcpy(&bytes[i * size], &s[first + i][lane], size);
   return bytes;
 }
+
+// About one in so many strong loads has a lane that gets a stale value, if it may.
+constexpr u32 kLoadsPerLag = 32;
 
 inline Behaviour load_or_store(Opcode& op) {
   const Space where = space(op);
@@ -119,20 +147,24 @@ inline Behaviour load_or_store(Opcode& op) {
   return [=](Step& s) {
     const size_t address = load ? count : 0;
     if (where == kShared) count_conflicts(s, address, count * size, s.lanes);
+    const u32 lagging_lane = load && order.strong ? s.grid.random() % (32 * kLoadsPerLag) : 32;
     EACH_LANE(l, s.lanes) {
       const u64 at = s.address(address, l);
       Place place(s, where, at, count * size, 1u << l);
+      if (order.strong) place.strong(size, order.scope);
       if (load) {
         u8 bytes[24] = {};
-        place.strong(order.strong).read(bytes);
+        place.read(bytes, l == lagging_lane);
         for (int i = 0; i < count; ++i) {
           std::memcpy(&s[i][l], bytes + i * size, 8);
           s[i][l] = t.extended(s[i][l]);
         }
         if (order.strong) order.read(s, at);
       } else {
-        place.strong(order.strong).write(gathered(s, 2, count, size, l).data());
-        if (order.strong) s.grid.released.erase(at), order.written(s, at);
+        if (place.access.strong && !order.releases) place.relaxed();
+        place.write(gathered(s, 2, count, size, l).data());
+        if (order.strong) s.grid.released.erase(at), s.grid.fruitless_rounds = 0;
+        if (order.releases) order.written(s, at);
       }
     }
   };
@@ -149,7 +181,7 @@ inline Behaviour atomic(Opcode& op) {
       const u64 at = s.address(returns, l), given = s[returns + 2][l];
       Place place(s, kGlobal, at, t.bits / 8, 1u << l);
       u64 old = 0;
-      place.strong(true).read(&old);
+      place.strong(t.bits / 8, order.scope).read(&old);
       const u64 result = operation == 0                    ? old + given
                          : t.ranked(old) > t.ranked(given) ? old
                                                            : given;

@@ -33,7 +33,8 @@ inline bool ordered(const Step& s, const Access& earlier, Lanes lanes) {
 inline void check_order(Step& s, const std::vector<Access>& earlier, const Access& now,
                         const char* kind) {
   for (const Access& other : earlier) {
-    if (other.bytes & now.bytes && !(other.strong && now.strong) && !ordered(s, other, now.lanes)) {
+    const bool morally_strong = now.strong && now.strong == other.strong;
+    if (other.bytes & now.bytes && !morally_strong && !ordered(s, other, now.lanes)) {
       throw Fault(std::string("race: nothing orders this after the ") + kind + other.by->text);
     }
   }
@@ -51,10 +52,50 @@ inline void note_read(Step& s, History& history, const Access& now) {
   reads.push_back(now);
 }
 
+// Whether a strong read may miss the last relaxed store, and return what that replaced.
+//
+// A protocol with flags in its data copes with those two values. A third would pass for fresh data,
+// so the store before the last must be ordered before the read.
+inline bool may_be_stale(Step& s, const History& history, const Access& now) {
+  for (const Access& other : history.replaced) {
+    if (other.bytes & now.bytes && !ordered(s, other, now.lanes)) {
+      throw Fault("race: this may return a value from before the write " + other.by->text);
+    }
+  }
+  bool unordered = false;
+  for (const Access& other : history.writes) {
+    if (!(other.bytes & now.bytes) || !other.relaxed_store) continue;
+    unordered |= !ordered(s, other, now.lanes);
+  }
+  return unordered;
+}
+
+// Once a read has seen a store, no read that is ordered after it returns an earlier value.
+inline bool seen_before(const Step& s, const History& history, const Access& now) {
+  return std::ranges::any_of(history.reads, [&](const Access& other) {
+    return other.bytes & now.bytes && (other.agent == now.agent || ordered(s, other, now.lanes));
+  });
+}
+
+// A strong read at gpu scope observes what the fences before its relaxed stores released.
+inline void observe(Step& s, const History& history, const Access& now) {
+  Clock& observed = s.warp.observed[kGpu];
+  for (const Access& other : history.writes) {
+    if (!(other.bytes & now.bytes) || !other.released) continue;
+    const u32 agent = other.agent - s.grid.first_agent;
+    if (observed.of(agent) < other.released->of(agent)) observed.join(*other.released);
+  }
+}
+
 // Unordered writes of one value are allowed: both compilers' kernels have threads that are twins.
 inline void note_write(Step& s, History& history, const Access& now, bool same_value) {
   check_order(s, history.reads, now, "read ");
   if (!same_value) check_order(s, history.writes, now, "write ");
+  std::erase_if(history.replaced, [&](const Access& other) { return other.bytes & now.bytes; });
+  for (const Access& other : history.writes) {
+    const bool both = now.relaxed_store && other.relaxed_store;
+    if (both && other.bytes & now.bytes) history.replaced.push_back(other);
+  }
   for (auto* earlier : {&history.reads, &history.writes}) {
     for (Access& other : *earlier) {
       if (other.bytes & now.bytes && (now.strong || ordered(s, other, now.lanes))) {

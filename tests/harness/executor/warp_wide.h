@@ -27,6 +27,12 @@ inline Behaviour reduce(Opcode& op) {
   };
 }
 
+inline Behaviour vote(Opcode& op) {
+  op.collective();
+  op.require(op.take("any") && op.take("pred"));
+  return [](Step& s) { s[0].fill(std::ranges::any_of(s[1], [](u64 value) { return value & 1; })); };
+}
+
 // Lane l points to row l % 8 of matrix l / 8. A lane holds row g's columns 2c and 2c + 1.
 inline Behaviour move_matrices(Opcode& op) {
   op.collective();

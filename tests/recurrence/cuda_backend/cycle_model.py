@@ -13,7 +13,8 @@ from tests.recurrence.cuda_backend.traces import GRID_WAIT
 
 BARRIER, BRANCH, SHARED_MEMORY, RECIPROCAL, SPECIAL, BETWEEN_SMS = 30, 12, 29, 18, 30, 200
 L2_TRIP, L2_BYTES = 316, 39  # bytes a cycle, loads and stores together
-GRID_BARRIER = 5 * L2_TRIP  # the store, the fence both ways, the add and the poll
+GRID_EXCHANGE = 2 * L2_TRIP  # the store and the poll; the operands' loads come on top
+GRID_FENCE = 3 * L2_TRIP  # the stores before it, and the fence both ways
 # The cycles for which an instruction keeps its scheduler's pipe busy.
 PIPES = {"HMMA": ("tensor", 6), "MUFU": ("special", 8)}
 PIPES |= dict.fromkeys(["IMAD", "HADD2", "HFMA2"], ("multiplier", 2))
@@ -58,8 +59,9 @@ class Multiprocessor:
     def __init__(self, trace, warps, occupancy):
         self.trace, self.occupancy = trace, occupancy
         self.warps = [Warp(index) for index in range(warps)]
-        self.now = self.memory_free = self.l2_free = self.stores_visible = self.last_arrival = 0
+        self.now = self.memory_free = self.l2_free = self.stores_visible = self.last_sent = 0
         self.pipes_free, self.waiting = defaultdict(int), []
+        self.polling = False
 
     def cycles_per_lap(self):
         # A scheduler stays with a warp for as long as it can.
@@ -90,7 +92,7 @@ class Multiprocessor:
         if name == "BAR" or "TRYWAIT" in instruction.opcode:
             self._meet(warp)
         elif instruction is GRID_WAIT:
-            warp.ready = self.last_arrival + GRID_BARRIER
+            warp.ready, self.polling = self.now + L2_TRIP, True
         elif name == "BRA" and following.address != instruction.address + 16:
             warp.ready += BRANCH
         if warp.executed % len(self.trace) == 0:
@@ -107,6 +109,8 @@ class Multiprocessor:
         if size := l2_bytes(instruction, self.occupancy):
             self.l2_free = max(self.l2_free, self.now) + size / L2_BYTES
             written = max(written, self.l2_free + L2_TRIP)
+        if name == "STG" and "STRONG" in instruction.opcode:
+            self.last_sent = self.l2_free
         if name in ("STS", "STAS"):
             self.stores_visible = self.memory_free + (BETWEEN_SMS - 2 * BARRIER) * (name == "STAS")
         return written, self.memory_free + 8
@@ -115,7 +119,8 @@ class Multiprocessor:
         self.waiting.append(warp)
         warp.ready = float("inf")
         if len(self.waiting) == len(self.warps):
+            arrived = self.last_sent + GRID_EXCHANGE if self.polling else 0
             for waiter in self.waiting:
-                waiter.ready = max(self.now, self.stores_visible) + BARRIER
+                waiter.ready = max(self.now, self.stores_visible, arrived) + BARRIER
             self.waiting.clear()
-            self.last_arrival = max(self.now, self.l2_free)
+            self.polling = False

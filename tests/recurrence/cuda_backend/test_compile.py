@@ -61,12 +61,11 @@ def assert_weights_stay_on_chip(variant, options, most_spills=0):
     counts = mix(loop)
     assert counts["LDL"] + counts["STL"] <= most_spills and counts["LD"] == 0, options
     # Tiles and operands are loaded 16 bytes at a time. A grid needs its share of six operands, and
-    # its turns start their first loads in two places.
+    # the code in which each phase multiplies again has one chunk's operands and tiles.
     wide_loads = sum(at.opcode.startswith("LDG.E.128") for at in loop)
     operands = 6 * layout.seats * layout.width * layout.dtype.itemsize // (16 * layout.threads)
-    in_flight = dict(variant.sweep(*options).defines)["LOADS_IN_FLIGHT"] * layout.takes_turns
-    early = min(in_flight, operands * 2 // 3) + min(in_flight, operands // 3)  # in the two phases
-    assert wide_loads == (operands + early) * layout.cooperative, options
+    again = 2 * (layout.seats // 8 + layout.block_features // 8) if layout.cooperative else 0
+    assert wide_loads == operands * layout.cooperative + again, options
 
 
 @pytest.mark.parametrize("variant", WIDE, ids="cuda-{}".format)

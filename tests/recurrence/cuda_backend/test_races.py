@@ -44,22 +44,9 @@ def solve(variant, kernel, edit, steps):
 def test_every_wait_is_needed(variant, kernel, steps):
     waits = []
     solve(variant, kernel, lambda ptx: waits.extend(WAIT.finditer(ptx)) or ptx, steps)
+    if variant.layout.takes_turns:  # the barrier before the first loads only saves a second product
+        waits.remove(next(wait for wait in waits if wait[0].startswith("bar")))
     assert len(waits) >= 3
     for wait in waits:
         with pytest.raises(ExecutionError, match="race"):
             solve(variant, kernel, lambda ptx, w=wait: ptx[: w.start()] + ptx[w.end() :], steps)
-
-
-@pytest.mark.parametrize("order", ["red.release", "ld.acquire"], ids="cuda-{}".format)
-def test_the_grids_barrier_needs_its_order(order):
-    relaxed = order.split(".")[0] + ".relaxed"
-    with pytest.raises(ExecutionError, match="race"):
-        solve(GRID, "forward", lambda ptx: ptx.replace(order, relaxed), steps=2)
-
-
-def test_a_wait_for_a_block_that_never_arrives_is_an_error():
-    def never_arriving(ptx):
-        return re.sub(r"(red\.release[^;]*), 1;", r"\1, 0;", ptx).replace(str(2**26), "50")
-
-    with pytest.raises(ExecutionError, match="none of the launch's tensors"):
-        solve(GRID, "forward", never_arriving, steps=2)

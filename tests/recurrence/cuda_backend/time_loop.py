@@ -7,7 +7,7 @@ from lswm_kernels.runtime import ceil_div
 from tests.harness.cuda_compile import compile_for, mix
 from tests.harness.targets import H100, resident_clusters
 from tests.recurrence.cuda_backend import traces
-from tests.recurrence.cuda_backend.cycle_model import Multiprocessor, l2_bytes
+from tests.recurrence.cuda_backend.cycle_model import GRID_FENCE, Multiprocessor, l2_bytes
 
 CYCLES_PER_MICROSECOND = 1755
 CASES = [(bfloat16, 128, 32), (float32, 128, 32), (bfloat16, 256, 16), (bfloat16, 256, 128)]
@@ -35,13 +35,14 @@ def account(dtype, width, rows):
     ]
     occupancy, warps = chosen.rows_per_turn / layout.seats, layout.threads // 32
     cycles = waves * sum(Multiprocessor(step, warps, occupancy).cycles_per_lap() for step in steps)
+    if layout.cooperative:
+        cycles += waves * 2 * GRID_FENCE / chosen.ring(plan.MOST_STEPS)[1]
     moved = waves * warps * sum(l2_bytes(at, occupancy) for step in steps for at in step)
     return {
         "Case": f"{'bf16' if dtype == bfloat16 else 'fp32'}, width {width}, B = {rows}",
         "Teams × blocks": f"{chosen.teams} × {layout.blocks}",
         "Turns": str(chosen.turns),
         "Instructions": " + ".join(str(len(step)) for step in steps),
-        "Team barriers": str(4 * waves),
         "KB through L2, per SM": f"{moved / 1000:.0f}",
         "Cycles": f"{cycles:,.0f}",
         "µs": f"{cycles / CYCLES_PER_MICROSECOND:.1f}",

@@ -22,13 +22,9 @@ class Team {
 
   const Place place;
 
-  template <class Run>
-  LSWM_DEVICE static void each_job(const Sizes&, Run run) {
-    run(blockIdx.x / CLUSTER);
-  }
-
-  LSWM_DEVICE Team(Shared& shared, const Workspace& workspace, const Sizes& sizes, u32 job)
-      : place(sizes, job, kCoupled ? threadIdx.x % 4 * 2 + is_second() : threadIdx.x % 4 / kCopies,
+  LSWM_DEVICE Team(Shared& shared, const Workspace& workspace, const Sizes& sizes)
+      : place(sizes, blockIdx.x / CLUSTER,
+              kCoupled ? threadIdx.x % 4 * 2 + is_second() : threadIdx.x % 4 / kCopies,
               kCoupled ? coupled_feature_of(thread() / 32, threadIdx.x % 32 / 4)
                        : feature_of(thread() / 32, own_octet(), threadIdx.x % 32 / 4)),
         shared_(shared),
@@ -49,16 +45,15 @@ class Team {
   }
 
   template <Phase kPhase>
-  LSWM_DEVICE void send(int, const Sent<kPhase>& operands) {
+  LSWM_DEVICE void send(const Sent<kPhase>& operands) {
     exchange<kPhase>().send(place, operands);
   }
 
-  // With one turn, the wait can be left to `multiply`.
-  template <Phase>
-  LSWM_DEVICE void begin_phase(int) {}
+  LSWM_DEVICE void start() {}
+  LSWM_DEVICE void begin_step() {}
 
-  template <Phase kPhase, class Meanwhile>
-  LSWM_DEVICE void multiply(Moment now, Products& products, Meanwhile meanwhile) {
+  template <Phase kPhase, class Carried, class Meanwhile>
+  LSWM_DEVICE void multiply(Moment now, const Carried&, Products& products, Meanwhile meanwhile) {
     constexpr int kCount = kMatricesIn<kPhase>, kOwnBands = kCount / kMatricesPerBand;
     constexpr int kFirstBand = kFirstPosition<kPhase> / kMatricesPerBand;
     // An mma waits for the one before it in its chain, so with few bands each has two chains.

@@ -37,7 +37,7 @@ LSWM_DEVICE int coupled_feature_of(int warp, int g) { return warp / 2 * 16 + 2 *
 
 // In fp32, what to multiply the f16 parts of one row of a matrix by.
 LSWM_DEVICE float* row_scale(const Workspace& workspace, i64 head, int matrix, int feature) {
-  return static_cast<float*>(workspace.extra) + (head * kMatrices + matrix) * kWidth + feature;
+  return workspace.scales + (head * kMatrices + matrix) * kWidth + feature;
 }
 
 // Splits a vector into high + low parts in f16, after a power of two has brought its largest value

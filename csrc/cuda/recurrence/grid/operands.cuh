@@ -1,11 +1,7 @@
-// How a grid's operands travel: to L2, and from there straight into the registers of each warp.
-//
-// They lie as [teams, turns, positions of `matrix_at`, chunks, seats, features of a chunk], so what
-// a warp loads at once is contiguous.
+// How a warp loads its share of the operands from the ring, straight into registers.
 #pragma once
 
-#include "cuda/recurrence/grid/tiles.cuh"
-#include "cuda/recurrence/place.cuh"
+#include "cuda/recurrence/grid/ring.cuh"
 
 namespace lswm {
 
@@ -14,86 +10,91 @@ constexpr int kTilesAcross = kSeats / 8;
 // A lane's part of one chunk of eight seats.
 using Columns = Vector<u32, 4>;
 
-class OperandTraffic {
+class OperandLoads {
  public:
-  LSWM_DEVICE OperandTraffic(const Workspace& workspace, const Sizes& sizes, const Place& place,
-                             u32 team)
-      : data_(static_cast<Element*>(workspace.extra)), turns_(turns_of(sizes)) {
-    const u32 first = team * turns_ * kPerTurn, lane = threadIdx.x % 32;
+  LSWM_DEVICE explicit OperandLoads(const Sizes& sizes) {
     // In a turn of under eight rows, the other columns repeat the last, which saves their traffic.
-    // An mma never mixes its columns, so whatever an empty seat holds is harmless.
-    const u32 seat = min(lane / 4, u32(sizes.rows_per_turn) - 1);
-    const u32 own = first + index_of(seat, lane % 4 * kChunkFeatures / 4);
-    // These are needed right after a barrier, where there is no time to compute them.
-    own_loads_[kCellPhase] = held_in_register(own + warps_first_chunk<kCellPhase>());
-    own_loads_[kOutputPhase] = held_in_register(own + warps_first_chunk<kOutputPhase>());
-    own_stores_ = held_in_register(first + index_of(place.seat, place.feature));
+    const u32 lane = threadIdx.x % 32, seat = min(lane / 4, u32(sizes.rows_per_turn) - 1);
+    const u32 own = teams_first_word(sizes) + word_of(seat, lane % 4 * kChunkFeatures / 4);
+    // These are needed right after a wait, where there is no time to compute them.
+    own_words_[kCellPhase] = held_in_register(own + warps_first_word<kCellPhase>());
+    own_words_[kOutputPhase] = held_in_register(own + warps_first_word<kOutputPhase>());
+  }
+
+  // Where a warp's loads for this turn begin, and those for the next.
+  struct Sources {
+    const u32 *own, *next;
+  };
+
+  template <Phase kPhase>
+  LSWM_DEVICE const u32* source(const Ring& ring) const {
+    const u32 index = ring.index_of(own_words_[kPhase]);
+    return ring.at(kTakesTurns ? index : held_in_register(index));
   }
 
   template <Phase kPhase>
-  LSWM_DEVICE void store_if(bool wanted, int turn, const Sent<kPhase>& operands) const {
-    using Values = Packed<Element, kFeatures>;
-    Element* first = data_ + (own_stores_ + turn * kPerTurn);
-#pragma unroll
-    for (int i = 0; i < kOperandsIn<kPhase>; ++i) {
-      float values[kFeatures];
-      LSWM_EACH_FEATURE(j) values[j] = operands[j][i];
-      auto* to = reinterpret_cast<Values*>(first + (kFirstPosition<kPhase> + i) * kPerOperand);
-      store_global_if(wanted, to, Values::from(values));
-    }
+  LSWM_DEVICE const u32* next_source(const Ring& ring, bool last_turn, u32 zero) const {
+    const u32 same = own_words_[kPhase], other = own_words_[!kPhase];
+    return ring.at(ring.index_of((last_turn ? other : same) + zero, 1));
   }
 
-  // A warp's loads run a fixed number ahead of its products. This starts those of the first turn.
+  // A warp's loads run a fixed number ahead of its products. With turns, the first kEarly of them
+  // start during the turn before, and arrive while the cell is computed.
+  LSWM_DEVICE void start_early(const u32* source) {
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) load(i, source);
+  }
+
   template <Phase kPhase>
-  LSWM_DEVICE void start_loads() {
+  LSWM_DEVICE void start(const u32* source) {
 #pragma unroll
-    for (int i = 0; i < kInFlight<kPhase>; ++i)
-      loaded_[i] = load_from_l2_if(true, first_load<kPhase>(0) + 32 * i);
+    for (int i = kEarly; i < kInFlight<kPhase>; ++i) load(i, source);
   }
 
+  // Some of its words may be empty.
   LSWM_DEVICE Columns operator[](int i) const { return loaded_[i]; }
 
-  // Once load i has been used, starts a later one. The last of a turn make room for the first of
-  // the next, which arrive while the cell is computed.
+  // Once load i has been used, starts a later one.
   template <Phase kPhase>
-  LSWM_DEVICE void replace(int turn, int i) {
-    const Columns* first = first_load<kPhase>(turn);
+  LSWM_DEVICE void replace(int i, Sources sources) {
     const int next = i + kInFlight<kPhase>, in_next_turn = next - kLoads<kPhase>;
     if (in_next_turn < 0) {
-      loaded_[next] = load_from_l2_if(true, first + 32 * next);
-    } else if (kTakesTurns) {
-      first += kPerTurn * sizeof(Element) / sizeof(Columns);
-      loaded_[in_next_turn] = load_from_l2_if(turn + 1 < turns_, first + 32 * in_next_turn);
+      load(next, sources.own);
+    } else if (in_next_turn < kEarly) {
+      load(in_next_turn, sources.next);
     }
+  }
+
+  // Load i, with none of its words empty.
+  LSWM_DEVICE static Columns await(int i, const u32* source) {
+    const u32* from = source + i * kLoadWords;
+    Columns columns = load_relaxed(reinterpret_cast<const Columns*>(from));
+#pragma unroll
+    for (int k = 0; k < 4; ++k) columns.at[k] = await_word(from + k, columns.at[k]);
+    return columns;
   }
 
  private:
-  static constexpr u32 kPerOperand = kSeats * kWidth, kPerTurn = kMatrices * kPerOperand;
+  static constexpr u32 kLoadWords = 8 * kChunkWords;
   template <Phase kPhase>
   static constexpr int kLoads = Share<kPhase>::kOwnChunks * kTilesAcross;
   template <Phase kPhase>
   static constexpr int kInFlight =
       LOADS_IN_FLIGHT < kLoads<kPhase> ? LOADS_IN_FLIGHT : kLoads<kPhase>;
-
-  LSWM_DEVICE static u32 index_of(u32 seat, u32 feature) {
-    return (feature / kChunkFeatures * kSeats + seat) * kChunkFeatures + feature % kChunkFeatures;
-  }
+  static constexpr int kEarly = kTakesTurns ? kInFlight<kOutputPhase> : 0;
 
   template <Phase kPhase>
-  LSWM_DEVICE static u32 warps_first_chunk() {
+  LSWM_DEVICE static u32 warps_first_word() {
     const Share<kPhase> share;
-    const u32 position = kFirstPosition<kPhase> + min(share.matrix, kOperandsIn<kPhase> - 1);
-    return position * kPerOperand + index_of(0, share.first_chunk * kChunkFeatures);
+    const u32 operand = min(share.matrix, kOperandsIn<kPhase> - 1);
+    return operand * kOperandWords + word_of(0, share.first_chunk * kChunkFeatures);
   }
 
-  template <Phase kPhase>
-  LSWM_DEVICE const Columns* first_load(int turn) const {
-    return reinterpret_cast<const Columns*>(data_ + (own_loads_[kPhase] + turn * kPerTurn));
+  LSWM_DEVICE void load(int i, const u32* first) {
+    loaded_[i] = load_relaxed(reinterpret_cast<const Columns*>(first + i * kLoadWords));
   }
 
-  Element* data_;
-  int turns_;
-  u32 own_loads_[2], own_stores_;
+  u32 own_words_[2];
   Columns loaded_[kLoads<kCellPhase>];  // only those in flight take registers
 };
 

@@ -1,10 +1,13 @@
 // A team of many blocks in a cooperative grid, for heads whose weights need many SMs.
 //
-// Operands go through L2, behind a barrier of the whole team. The warps' partial sums then meet in
-// shared memory, where each thread adds up those of its own row and features.
+// Operands go through L2; see ring.cuh. The warps' partial sums then meet in shared memory, where
+// each thread adds up those of its own row and features.
+//
+// A warp multiplies what it loads without looking at it. An empty word is a NaN, which spreads to
+// every sum of its seat, even through a weight of zero. So sums without a NaN prove that all words
+// had arrived. Otherwise the warp multiplies again, in the same order, and waits for each word.
 #pragma once
 
-#include "cuda/recurrence/grid/barrier.cuh"
 #include "cuda/recurrence/grid/operands.cuh"
 #include "cuda/recurrence/grid/partial_sums.cuh"
 #include "cuda/recurrence/weights.cuh"
@@ -14,7 +17,7 @@ namespace lswm {
 constexpr int kThreadsPerSeat = kBlockFeatures / kFeatures;
 static_assert(THREADS == kBlockThreads && kSeats * kThreadsPerSeat <= THREADS);
 
-// Whether `meanwhile` runs before the barrier's wait. Turns have one wait between them, and a
+// Whether `meanwhile` runs before the wait for the operands. Turns seldom wait, and a
 // backward with options has too few registers for that.
 constexpr bool kWorksWhileWaiting = !kTakesTurns && !(kBackward && CONTROLLED);
 
@@ -49,64 +52,72 @@ class Team {
 
   const Place place;
 
-  // The grid has no more blocks than can run at once, so a team may have several jobs.
-  template <class Run>
-  LSWM_DEVICE static void each_job(const Sizes& sizes, Run run) {
-#pragma unroll 1
-    for (u32 job = index(); job < u32(sizes.jobs); job += gridDim.x / kTeamBlocks) run(job);
+  // A grid has no more blocks than can run at once, so further jobs get launches of their own.
+  LSWM_DEVICE static u32 job(const Sizes& sizes) {
+    return sizes.first_job + blockIdx.x / kTeamBlocks;
   }
 
-  LSWM_DEVICE Team(Shared& shared, const Workspace& workspace, const Sizes& sizes, u32 job)
+  LSWM_DEVICE Team(Shared& shared, const Workspace& workspace, const Sizes& sizes)
       : place(
-            sizes, job, threadIdx.x / kThreadsPerSeat,
+            sizes, job(sizes), threadIdx.x / kThreadsPerSeat,
             blockIdx.x % kTeamBlocks * kBlockFeatures + threadIdx.x % kThreadsPerSeat * kFeatures),
-        weights_(workspace, place.head, blockIdx.x % kTeamBlocks * THREADS + threadIdx.x),
-        barrier_(workspace, job),
-        operands_(workspace, sizes, place, index()),
+        weights_(workspace, place.head, thread()),
+        ring_(workspace, sizes, place),
+        operands_(sizes),
         partial_sums_(shared.partial_sums, place),
+        workspace_(workspace),
         sizes_(sizes) {}
 
   template <Phase kPhase>
-  LSWM_DEVICE void send(int turn, const Sent<kPhase>& operands) {
-    operands_.store_if<kPhase>(place.has_row(turn), turn, operands);
-    // Its __syncthreads also ends the reading of this turn's partial sums.
-    barrier_.arrive_if(turn + 1 == turns_of(sizes_));
+  LSWM_DEVICE void send(const Sent<kPhase>& operands) {
+    ring_.send<kPhase>(operands);
   }
 
-  template <Phase kPhase>
-  LSWM_DEVICE void begin_phase(int step) {
-    if (!kWorksWhileWaiting) receive<kPhase>(step);
-  }
-
-  template <Phase kPhase, class Meanwhile>
-  LSWM_DEVICE void multiply(Moment now, Products& products, Meanwhile meanwhile) {
-    using Share = Share<kPhase>;
-    if (kWorksWhileWaiting) {
-      meanwhile();
-      receive<kPhase>(now.step);
+  // Each turn waits for the next one's operands, since it starts to load them.
+  LSWM_DEVICE void start() {
+    if constexpr (kTakesTurns) {
+      ring_.await_senders(0);
+      operands_.start_early(operands_.source<kFirstPhase>(ring_));
+      glanced_ = ring_.glance(1);
     }
+  }
+
+  LSWM_DEVICE void begin_step() { ring_.begin_step(); }
+
+  template <Phase kPhase, class Carried, class Meanwhile>
+  LSWM_DEVICE void multiply(Moment now, const Carried& carried, Products& products,
+                            Meanwhile meanwhile) {
+    using Share = Share<kPhase>;
+    if (kWorksWhileWaiting) meanwhile();
+    OperandLoads::Sources sources{operands_.source<kPhase>(ring_)};
+    if constexpr (kTakesTurns) {
+      ring_.await_senders(1, glanced_);
+    } else {
+      ring_.await_senders(0);
+    }
+    operands_.start<kPhase>(sources.own);
+    // The next turn's loads are made to wait for what was parked. ptxas would give both one
+    // scoreboard, and the cell would then wait for operands that it does not need.
+    const u32 zero = carried.digest() & u32(sizes_.turns >> 32);
+    sources.next = operands_.next_source<kPhase>(ring_, now.turn + 1 == turns_of(sizes_), zero);
     WarpSums sums = {};
 #pragma unroll
     for (int n = 0; n < Share::kOwnChunks; ++n) {
       // While the first operands arrive; with turns, once what was parked has.
       if (!kWorksWhileWaiting && n == (kTakesTurns ? Share::kOwnChunks / 2 : 0)) meanwhile();
-#pragma unroll
-      for (int down = 0; down < kTilesDown; ++down) {
-        const Tile tiles[] = {weights_.tile(Share::tile_index(n, 0, down)),
-                              weights_.tile(Share::tile_index(n, 1, down))};
-#pragma unroll
-        for (int across = 0; across < kTilesAcross; ++across) {
-          multiply_chunk(sums[down][across], tiles, operands_[n * kTilesAcross + across]);
-        }
-      }
+      add_chunk<kPhase>(
+          sums, n, [&](int i) { return weights_.tile(i); }, [&](int i) { return operands_[i]; });
 #pragma unroll
       for (int across = 0; across < kTilesAcross; ++across) {
-        operands_.replace<kPhase>(now.turn, n * kTilesAcross + across);
+        operands_.replace<kPhase>(n * kTilesAcross + across, sources);
       }
       // Never true. A branch keeps the compiler from splitting many chunks at once, and spilling.
       if (kFp32 && n % 2 && int(sizes_.turns) == -n) __trap();
     }
+    if (kTakesTurns) glanced_ = ring_.glance(2);
+    ring_.empty_last_steps_words<kPhase>();
     partial_sums_.store(sums);
+    if (any_nan(sums)) multiply_again<kPhase>(now);
     __syncthreads();  // every warp's partial sums are in place
     partial_sums_.add_up<kPhase>(products);
   }
@@ -114,20 +125,56 @@ class Team {
   LSWM_DEVICE void finish(int) {}
 
  private:
-  LSWM_DEVICE static u32 index() { return blockIdx.x / kTeamBlocks; }
+  using OwnWeights = Weights<kTiles, kTeamThreads>;
 
-  template <Phase kPhase>
-  LSWM_DEVICE void receive(int step) {
-    constexpr Phase kFirst = kBackward ? kOutputPhase : kCellPhase;
-    barrier_.wait(2 * u32(step) + (kPhase != kFirst));
-    operands_.start_loads<kPhase>();
+  LSWM_DEVICE static u32 thread() { return blockIdx.x % kTeamBlocks * THREADS + threadIdx.x; }
+
+  // For the warp's n-th chunk. The two functions give its tiles and its loads by their indices.
+  template <Phase kPhase, class TileAt, class LoadAt>
+  LSWM_DEVICE static void add_chunk(WarpSums& sums, int n, TileAt tile_at, LoadAt load_at) {
+    Columns columns[kTilesAcross];
+#pragma unroll
+    for (int i = 0; i < kTilesAcross; ++i) columns[i] = load_at(n * kTilesAcross + i);
+#pragma unroll
+    for (int down = 0; down < kTilesDown; ++down) {
+      const Tile tiles[] = {tile_at(Share<kPhase>::tile_index(n, 0, down)),
+                            tile_at(Share<kPhase>::tile_index(n, 1, down))};
+#pragma unroll
+      for (int i = 0; i < kTilesAcross; ++i) multiply_chunk(sums[down][i], tiles, columns[i]);
+    }
   }
 
-  const Weights<kTiles, kTeamThreads> weights_;
-  const GridBarrier barrier_;
-  OperandTraffic operands_;
+  // The lanes' first rows have a sum for every seat between them.
+  LSWM_DEVICE static bool any_nan(const WarpSums& sums) {
+    float total = 0.0f;
+#pragma unroll
+    for (const auto& corners : sums[0]) total += fabsf(corners[0]) + fabsf(corners[1]);
+    return __any_sync(~0u, total != total);
+  }
+
+  // A loop cannot index registers, so this takes the weights from L2.
+  template <Phase kPhase>
+  LSWM_DEVICE void multiply_again(Moment now) const {
+    const u32* source = operands_.source<kPhase>(ring_);
+    const u32 zero = fresh_zero(now, sizes_);
+    const Tile* tiles = OwnWeights::in_l2(workspace_, place.head + zero, thread() + zero);
+    WarpSums sums = {};
+#pragma unroll 1
+    for (int n = 0; n < Share<kPhase>::kOwnChunks + zero; ++n) {
+      add_chunk<kPhase>(
+          sums, n, [&](int i) { return load_global(tiles + i * kTeamThreads); },
+          [&](int i) { return OperandLoads::await(i, source); });
+    }
+    partial_sums_.store(sums);
+  }
+
+  const OwnWeights weights_;
+  Ring ring_;
+  OperandLoads operands_;
   const PartialSums partial_sums_;
+  const Workspace& workspace_;
   const Sizes& sizes_;
+  u32 glanced_;
 };
 
 }  // namespace lswm

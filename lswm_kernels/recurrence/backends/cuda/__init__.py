@@ -19,11 +19,12 @@ from lswm_kernels.recurrence.backends.cuda.arguments import (
     Strides,
     Workspace,
 )
+from lswm_kernels.recurrence.backends.cuda.layouts import GridLayout
 from lswm_kernels.recurrence.backends.tape import Tape
 from lswm_kernels.runtime import ceil_div, cuda, devices, self_test
 from lswm_kernels.runtime.devices import GpuLimits
 
-_COUNTER_WORDS = 32  # `kCounterStride` in grid/barrier.cuh
+_EMPTY_WORD = -1  # `kEmptyWord` in ptx.cuh
 _PARKED_WORDS = 24  # `kPhaseWords` and `kStepWords` in carried.cuh
 
 
@@ -90,7 +91,7 @@ def forward(call: Forward, chosen: plan.Plan | None = None) -> Tensor:
         saved=_sequence(call.saved, SAVED_FIELDS * sizes.width),
         last_state=torch.empty_like(call.state),
     )
-    cuda.launch(kernel, call.x.device, chosen.blocks, arguments)
+    _launch(kernel, chosen, arguments)
     return arguments.last_state
 
 
@@ -119,11 +120,24 @@ def backward(call: Backward, chosen: plan.Plan | None = None) -> Gradients:
         plane_stride=0 if planes is None else planes.stride(0) * planes.itemsize,
         first_gradient=torch.empty_like(call.dstate),
     )
-    cuda.launch(kernel, call.saved.device, chosen.blocks, arguments, call.clip_limit)
+    _launch(kernel, chosen, arguments, call.clip_limit)
     if planes is None:
         return Gradients(arguments.first_gradient)
     sums = _fused_gradients(call, arguments) if tape is None else tape.gradients(call)
     return Gradients(arguments.first_gradient, *sums)
+
+
+def _launch(
+    kernel: cuda.Kernel, chosen: plan.Plan, arguments: ForwardCall | BackwardCall, *more: float
+) -> None:
+    """A wave of jobs at a time. The rings are emptied on the device, so a graph replays that."""
+    device, rings = arguments.first_state.device, arguments.workspace.rings
+    for first in range(0, chosen.jobs, chosen.teams):
+        if rings is not None:
+            rings.fill_(_EMPTY_WORD)
+        blocks = min(chosen.teams, chosen.jobs - first) * chosen.layout.blocks
+        wave = arguments._replace(sizes=arguments.sizes._replace(first_job=first))
+        cuda.launch(kernel, device, blocks, wave, *more)
 
 
 def _prepared(
@@ -147,7 +161,8 @@ def _prepared(
         cuda.compiler.version,
         lambda: _trial(chosen, kernel, weight_dtype, corners, device),
     )
-    return chosen, Sizes(*call.sizes, chosen.rows_per_turn, chosen.turns, chosen.jobs), kernel
+    shares = chosen.rows_per_turn, chosen.turns, 0, *chosen.ring(call.sizes.steps)
+    return chosen, Sizes(*call.sizes, *shares), kernel
 
 
 def _trial(
@@ -162,7 +177,7 @@ def _trial(
     heads, turns = 1 + (layout.width <= 512), 1 + layout.takes_turns
     teams = min(2, chosen.teams) if layout.cooperative else 2 * heads
     small = plan.Plan(layout, layout.seats, turns, jobs=2 * heads, teams=teams)
-    steps = 3 if layout.cooperative else 6  # once round the rings of prefetched steps
+    steps = 5 if layout.cooperative else 6  # once round the rings of operands or prefetched steps
     width = min(layout.width, corners * kernels.CORNER if corners else layout.width) - 1
     form = trial.Form(
         bool(options["BACKWARD"]),
@@ -180,14 +195,17 @@ def _packed(weight: Tensor, chosen: plan.Plan, sizes: Sizes, *, transposed: bool
     """The tiles are made anew for each sweep, because optimisers change the weights."""
     layout, heads, width = chosen.layout, sizes.heads, sizes.width
     tile_bytes = heads * layout.tiles * layout.blocks * layout.threads * kernels.TILE_BYTES
-    extra_bytes = layout.extra_bytes(heads, chosen.teams * chosen.turns)
-    counters = chosen.jobs * _COUNTER_WORDS
     parked = chosen.blocks * chosen.turns * layout.threads * layout.features * _PARKED_WORDS
-    allocate = weight.new_zeros if layout.cooperative else weight.new_empty  # for empty seats
+    rings = None
+    if isinstance(layout, GridLayout):
+        buffers = chosen.teams * sizes.ring_buffers
+        rings = weight.new_empty(buffers, layout.buffer_words, dtype=torch.int32)
     workspace = Workspace(
         tiles=weight.new_empty(tile_bytes, dtype=torch.uint8),
-        extra=allocate(extra_bytes, dtype=torch.uint8) if extra_bytes else None,
-        counters=weight.new_zeros(counters, dtype=torch.int32) if layout.cooperative else None,
+        scales=weight.new_empty(heads, layout.scales, dtype=torch.float32)
+        if layout.scales
+        else None,
+        rings=rings,
         parked=weight.new_empty(parked, dtype=torch.int32) if layout.takes_turns else None,
     )
     matrices = Matrices(weight, width, *((1, width) if transposed else (width, 1)))

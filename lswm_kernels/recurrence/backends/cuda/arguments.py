@@ -12,7 +12,9 @@ class Sizes(NamedTuple):
     width: int
     rows_per_turn: int
     turns: int
-    jobs: int
+    first_job: int
+    ring_buffers: int
+    steps_per_fence: int
 
 
 class Strides(NamedTuple):
@@ -30,8 +32,8 @@ class Sequence(NamedTuple):
 
 class Workspace(NamedTuple):
     tiles: Tensor
-    extra: Tensor | None
-    counters: Tensor | None
+    scales: Tensor | None
+    rings: Tensor | None
     parked: Tensor | None
 
 

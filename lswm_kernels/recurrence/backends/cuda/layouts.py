@@ -79,8 +79,10 @@ class ClusterLayout:
         """Blocks for each head, and threads."""
         return self.width // 8, 32 * self.bands
 
-    def extra_bytes(self, heads: int, turns: int) -> int:
-        return heads * 6 * self.width * 4 if self.dtype == torch.float32 else 0
+    @property
+    def scales(self) -> int:
+        """Of each head's weights."""
+        return 6 * self.width if self.dtype == torch.float32 else 0
 
     def team_bytes(self, backward: bool) -> int:
         """The size of `Team::Shared`."""
@@ -113,6 +115,7 @@ class GridLayout:
     folder: ClassVar = "grid"
     cooperative: ClassVar = True
     threads: ClassVar = 256
+    scales: ClassVar = 0
     blocks_per_sm: ClassVar = 1
 
     @property
@@ -138,9 +141,10 @@ class GridLayout:
         """Blocks for each head, and threads."""
         return 2 * self.width // 16, self.threads
 
-    def extra_bytes(self, heads: int, turns: int) -> int:
-        """The operands of all teams' `turns`."""
-        return turns * 6 * self.seats * self.width * self.dtype.itemsize
+    @property
+    def buffer_words(self) -> int:
+        """`kBufferWords` in grid/ring.cuh: the operands of one turn of one phase."""
+        return self.seats * self.width * self.dtype.itemsize
 
     def team_bytes(self, backward: bool) -> int:
         """The size of `Team::Shared`: fp32 partial sums from each of eight warps."""

@@ -14,10 +14,12 @@ MOST_STEPS = 2 * 10**9  # the time loops count in 32 bits
 _CLUSTER_SEATS = 4
 _EIGHT_SEATS_COST = 1.55  # the time of a cluster with eight seats, over that of one with four
 _MOST_TURNS = 8  # what more turns park would crowd L2
+# In steps. A longer ring needs fewer fences, but must stay in L2 beside what the sweep streams.
+_SHORTEST_RING, _RING_WITH_TURNS, _RING = 4, 6, 16
 _WIDTH_UNIT = 128  # of a large cluster or a grid
 
 # For ranking a grid's layouts: the cycles of one sweep, fitted to the model in docs/cuda.md.
-_WAITS = 3800  # two barriers, and the first loads after each
+_WAITS = 2200  # two exchanges, and the first loads after each
 _CELL, _PARKING = 700, 900  # for each feature of a thread in each turn
 _LOAD = 32  # of 16 bytes by every thread, from shared memory or L2
 _SPLIT = 100  # of an fp32 tile, with its products
@@ -31,6 +33,13 @@ class Plan:
     turns: int
     jobs: int
     teams: int
+    ring_steps: int = _SHORTEST_RING  # that a grid's ring holds at least
+
+    def ring(self, steps: int) -> tuple[int, int]:
+        """A grid's buffers, and its steps from fence to fence. A short sweep needs less room."""
+        wanted = 2 * self.turns * max(_SHORTEST_RING, min(self.ring_steps, steps + 1))
+        buffers = 1 << (wanted - 1).bit_length()
+        return buffers, buffers // (4 * self.turns) - 1
 
     @property
     def rows_per_job(self) -> int:
@@ -214,9 +223,8 @@ def _on_grid(limits: GpuLimits, layout: GridLayout, rows: int, heads: int) -> Pl
     turns = ceil_div(rows_per_job, layout.seats)
     rows_per_turn = ceil_div(rows_per_job, turns)
     jobs = heads * ceil_div(rows, turns * rows_per_turn)
-    return Plan(
-        replace(layout, takes_turns=turns > 1), rows_per_turn, turns, jobs, min(teams, jobs)
-    )
+    layout, ring = replace(layout, takes_turns=turns > 1), _RING_WITH_TURNS if turns > 1 else _RING
+    return Plan(layout, rows_per_turn, turns, jobs, min(teams, jobs), ring)
 
 
 def _has_clusters(limits: GpuLimits) -> bool:
