@@ -34,9 +34,15 @@ _SHAPES = {
 }
 # The sweep over widths: rows, steps and the widths.
 _SWEEPS = {
-    "smoke": (2, 8, (1, 16)),
+    "smoke": (2, 4, (1, 16)),
     "cpu": (32, 64, (1, 16, 64, 256, 1024)),
     "cuda": (16, 128, (1, 16, 64, 256, 1024, 4096)),
+}
+# The default layer, both ways with lengths, and then with TF32.
+_LAYERS = {
+    "smoke": (Shape(FP32, 2, 8, 1, 16), Shape(FP32, 2, 8, 1, 16)),
+    "cpu": (Shape(FP32, 16, 256, 1, 128), None),
+    "cuda": (Shape(BF16, 64, 512, 1, 256), Shape(FP32, 128, 512, 1, 1024)),
 }
 _SINGLE_STEP = "one inference step, width 128, B = 1"
 
@@ -47,6 +53,10 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
         for backward in (True,) if kind == "cuda" and index > 0 else (True, False):
             prepare = partial(_beside_rivals, shape, device, backward)
             yield Planned(run.case_name(shape, backward), prepare, None, _headline(shape, backward))
+    builders = {"both ways with lengths": run.both_ways, "with TF32": run.with_tf32}
+    for (name, build), sizes in zip(builders.items(), _LAYERS[kind], strict=True):
+        if sizes is not None:
+            yield Planned(f"{sizes}, {name}", partial(_of_the_layer, build, sizes, device))
     yield Planned(_SINGLE_STEP, partial(_single_step, device))
     rows, steps, widths = _SWEEPS[kind]
     for width in widths:
@@ -70,6 +80,10 @@ def _headline(shape: Shape, backward: bool) -> Headline:
 
 def _beside_rivals(shape: Shape, device: torch.device, backward: bool = True) -> Case:
     return run.beside_rivals(run.Inputs.random(shape, device, backward))
+
+
+def _of_the_layer(build: Callable[[run.Inputs], Case], shape: Shape, device: torch.device) -> Case:
+    return build(run.Inputs.random(shape, device))
 
 
 def _on_the_curve(shape: Shape, device: torch.device) -> Case:

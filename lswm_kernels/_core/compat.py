@@ -111,6 +111,19 @@ def children_of(module: torch.nn.Module) -> Iterable[Any]:
     return module._modules.values()
 
 
+def has_any_hooks(module: torch.nn.Module) -> bool:
+    """Of the forward or the backward, its own or those of every module."""
+    every = torch.nn.modules.module
+    return has_forward_hooks(module) or bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Pruning, sharding and offloading use hooks, or give the module a `forward` of its own."""
     return bool(module._forward_pre_hooks or module._forward_hooks or "forward" in vars(module))

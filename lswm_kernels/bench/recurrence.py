@@ -1,13 +1,15 @@
 """Ways to run a recurrence on one input: ours, and the rivals'."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from lswm_kernels import LSWM, lswm
 from lswm_kernels._core.tensors import relative_error
@@ -22,6 +24,7 @@ _MOST_CHECKED_STEPS = 64
 # A baseline is timed over this many steps at most, and its time is scaled to the rest.
 _LOOP_STEPS = 128
 _RNN_STEPS = 2**14  # cuDNN takes no longer rows
+_LAYER = "LSWM, the whole layer"
 _PEAK_WORK = 2**31  # multiply-adds
 
 
@@ -115,7 +118,7 @@ def beside_rivals(inputs: Inputs, backend: str | None = None) -> Case:
         for name in ("cuda", "triton"):
             if backends.BACKENDS[name].unsupported(device, shape.dtype, shape.width) is None:
                 methods[f"lswm, {name}"] = partial(ours, inputs, backend=name)
-    methods["LSWM, the whole layer"] = partial(whole_layer, inputs, backend)
+    methods[_LAYER] = partial(whole_layer, inputs, backend)
     count = len(methods)
     methods["nn.LSTM"] = partial(torch_rnn, nn.LSTM, inputs)
     methods["nn.GRU"] = partial(torch_rnn, nn.GRU, inputs)
@@ -125,6 +128,52 @@ def beside_rivals(inputs: Inputs, backend: str | None = None) -> Case:
     else:
         methods["FMA peak"] = partial(fma_peak, inputs)
     return Case(case_name(shape, inputs.dy is not None), methods, shape.steps, ours=count)
+
+
+def both_ways(inputs: Inputs) -> Case:
+    """The default bidirectional layer on rows of half to all of the steps, as models use it."""
+    rows, steps, features = inputs.x.shape
+    lengths = torch.linspace(steps, (steps + 1) // 2, rows).long()
+    assert inputs.dy is not None
+    inputs = replace(inputs, dy=inputs.dy.repeat(1, 1, 2))
+
+    def lstm() -> Method:
+        dtype = _rnn_dtype(inputs.x)
+        x, dy = (pack_padded_sequence(t.to(dtype), lengths, True) for t in (inputs.x, inputs.dy))  # type: ignore[union-attr]
+        rnn = nn.LSTM(features, features, bidirectional=True, device=x.data.device, dtype=dtype)
+        leaves = [x.data.requires_grad_(), *rnn.parameters()]
+        return Method(partial(_results, lambda: rnn(x)[0].data, leaves, dy.data), note="packed")
+
+    methods: Builders = {_LAYER: partial(whole_layer, inputs, None, lengths), "nn.LSTM": lstm}
+    return Case(f"{inputs.shape}, both ways with lengths", methods, steps)
+
+
+def with_tf32(inputs: Inputs) -> Case:
+    """fp32 with TF32 allowed on both sides. `nn.LSTM` has that by default."""
+
+    def allowed(build: Callable[[], Method]) -> Method:
+        method = _tf32_allowed()(build)()
+        limit = 4 * torch.finfo(torch.float16).eps
+        return replace(method, run=_tf32_allowed()(method.run), limit=limit)
+
+    builders = {
+        _LAYER: partial(whole_layer, inputs, None),
+        "nn.LSTM": partial(torch_rnn, nn.LSTM, inputs),
+    }
+    methods: Builders = {name: partial(allowed, build) for name, build in builders.items()}
+    return Case(f"{inputs.shape}, with TF32", methods, inputs.shape.steps)
+
+
+@contextmanager
+def _tf32_allowed() -> Iterator[None]:
+    precision, cudnn = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = cudnn
+        torch.set_float32_matmul_precision(precision)
 
 
 def case_name(shape: Shape, backward: bool) -> str:
@@ -223,10 +272,8 @@ def under_cuda_graph(method: Method) -> Method:
 
 
 def torch_rnn(kind: type[nn.LSTM | nn.GRU], inputs: Inputs) -> Method:
-    """At the full width, and on a GPU in fp16 where we have bf16, since cuDNN is faster so."""
-    short, dtype = inputs.first(_RNN_STEPS), inputs.x.dtype
-    if inputs.x.is_cuda and dtype == torch.bfloat16:
-        dtype = torch.float16
+    """At the full width."""
+    short, dtype = inputs.first(_RNN_STEPS), _rnn_dtype(inputs.x)
     x = short.x.transpose(0, 1).contiguous().to(dtype).detach().requires_grad_()
     dy = None if short.dy is None else short.dy.transpose(0, 1).contiguous().to(dtype)
     rnn = kind(x.shape[2], x.shape[2], device=x.device, dtype=dtype)
@@ -234,15 +281,23 @@ def torch_rnn(kind: type[nn.LSTM | nn.GRU], inputs: Inputs) -> Method:
     return Method(run, share=len(x) / inputs.shape.steps, note=str(dtype).removeprefix("torch."))
 
 
-def whole_layer(inputs: Inputs, backend: str | None) -> Method:
-    """A default `LSWM`, which adds its own work to the recurrence's."""
-    layer = LSWM(inputs.x.shape[2], heads=inputs.shape.heads, backend=backend).to(inputs.x)
+def _rnn_dtype(x: Tensor) -> torch.dtype:
+    """On a GPU, fp16 where we have bf16, since cuDNN is faster so."""
+    return torch.float16 if x.is_cuda and x.dtype == torch.bfloat16 else x.dtype
+
+
+def whole_layer(inputs: Inputs, backend: str | None, lengths: Tensor | None = None) -> Method:
+    """A default `LSWM`, which adds its own work to the recurrence's. With `lengths`, both ways."""
+    options: dict[str, Any] = {"heads": inputs.shape.heads, "bidirectional": lengths is not None}
+    layer = LSWM(inputs.x.shape[2], backend=backend, **options).to(inputs.x)
     exact, short = copy.deepcopy(layer).double(), inputs.checked_start()
     exact.backend = "reference"
 
     def runner(layer: LSWM, inputs: Inputs) -> Callable[[], list[Tensor]]:
         x = inputs.x.detach().requires_grad_()
-        return partial(_results, lambda: layer(x)[0], [x, *layer.parameters()], inputs.dy)
+        own = None if lengths is None else lengths.clamp(max=x.shape[1])
+        leaves = [x, *layer.parameters()]
+        return partial(_results, lambda: layer(x, None, own)[0], leaves, inputs.dy)
 
     error = worst(runner(layer, short)(), runner(exact, short.double())())
     return Method(runner(layer, inputs), error, inputs.limit)

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from lswm_kernels import LSWM, ConvDecoder, fft_conv, lswm
+from lswm_kernels._core.lengths import padding_mask
 from lswm_kernels.conv import backends as conv_backends
 from lswm_kernels.recurrence import backends as recurrence_backends
+from lswm_kernels.recurrence import functional
+from lswm_kernels.recurrence.reference import control_of
 
 FP32, BF16, FP16 = EVERY_DTYPE = torch.float32, torch.bfloat16, torch.float16
 WRONG = 3  # the status of a process that has printed a bad verdict; Python's own errors give 1
@@ -22,9 +25,11 @@ class Recurrence(NamedTuple):
     rows: int = 3
     steps: int = 7
     options: bool = True
+    as_layer: bool = False  # instead with a layer's scales, and the second head in reverse
 
     def __str__(self) -> str:
-        return f"width {self.width}, B = {self.rows}{', options' * self.options}"
+        extras = ", as LSWM" if self.as_layer else ", options" * self.options
+        return f"width {self.width}, B = {self.rows}{extras}"
 
     def inputs(self, randn: Callable[..., Tensor]) -> list[Tensor]:
         # Larger than the published init, under which h is so small that faults would hide.
@@ -36,6 +41,12 @@ class Recurrence(NamedTuple):
         if not self.options:
             return lswm(x, weight, bias, backend=backend)[0]
         lengths = [(self.steps - 3 * row) % (self.steps + 1) for row in range(self.rows)]
+        if self.as_layer:
+            ends, scales = torch.tensor(lengths, device=x.device), x.new_tensor([1.5, 0.75, 2])
+            control = control_of(padding_mask(ends, self.steps), None)
+            inputs = functional.Inputs(x, weight, bias, None, control, scales[:2], scales[2])
+            options = functional.Options(backend, False, False, None)
+            return functional.run(inputs, options, functional.Reversal(ends, half=True))[0]
         resets = torch.eye(self.rows, self.steps, dtype=torch.bool, device=x.device)
         call = partial(lswm, lengths=lengths, resets=resets, grad_clip=1.0, backend=backend)
         return call(x, weight, bias)[0]
@@ -145,6 +156,7 @@ FAMILIES = (
     Family("cpu", "cpu", "plain", _PLAIN_RECURRENCE),
     Family("cuda", "cuda", "plain", _PLAIN_RECURRENCE),
     Family("cuda", "cuda", "block", Recurrence(23), (FP32, BF16)),
+    Family("cuda", "cuda", "layer", Recurrence(24, as_layer=True), (FP32, BF16)),
     Family("cuda", "cuda", "full-block", Recurrence(125, rows=141), (BF16,)),
     Family("cuda", "cuda", "cluster-of-2", Recurrence(125), (FP32,)),
     Family("cuda", "cuda", "cluster-of-4", Recurrence(250), (FP32, BF16)),

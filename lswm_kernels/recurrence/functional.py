@@ -1,7 +1,7 @@
 """`lswm`: argument checks, autocast, and the call into the reference or the op."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,13 @@ from lswm_kernels._core.tensors import (
 )
 from lswm_kernels.recurrence import backends, ops, reference
 from lswm_kernels.recurrence.integrations import onnx
-from lswm_kernels.recurrence.reference import control_of, scaled_input
+from lswm_kernels.recurrence.reference import (
+    Control,
+    control_of,
+    half_in_reverse,
+    in_reverse,
+    scaled_input,
+)
 from lswm_kernels.recurrence.schedules.recompute import segment_count
 from lswm_kernels.recurrence.state import LSWMState, default_state, stacked, state_dtype, unstacked
 
@@ -50,6 +56,14 @@ class Options(NamedTuple):
         check_choice("recompute", self.recompute, (False, True))
         check_positive("grad_clip", self.grad_clip)
         return self
+
+
+class Reversal(NamedTuple):
+    """Heads that read each row backwards from its length. `control` is in their order."""
+
+    lengths: Tensor | None
+    # Whether only the second half of the heads do. x may then be half as wide, for both to read.
+    half: bool
 
 
 def lswm(
@@ -103,8 +117,19 @@ def lswm(
     return y, unstacked(final)
 
 
-def run(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+def run(
+    inputs: Inputs, options: Options, reversal: Reversal | None = None
+) -> tuple[Tensor, Tensor]:
     """Takes a checked call to the reference or to the op. Returns y and the final state."""
+    reversing: tuple[Any, ...] = ()
+    if reversal is not None:
+        if not _kernels_reverse(inputs, options):
+            return _reversed_by_copies(inputs, options, reversal)
+        heads = inputs.weight.shape[0] if inputs.weight.dim() == 4 else 1
+        reversing = heads // (1 + reversal.half), reversal.lengths
+        if inputs.state is None:
+            as_wide_as_y = inputs.x[..., :1].expand(-1, -1, heads * inputs.weight.shape[-1])
+            inputs = inputs._replace(state=default_state(as_wide_as_y))
     if any_is_sharded(inputs):
         from lswm_kernels.recurrence.integrations.sharding import run_locally
 
@@ -124,8 +149,30 @@ def run(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
         ):
             segments = segment_count(x) if options.recompute else 0
         schedule = options.backend, options.parallel, segments, options.grad_clip
-        y, final, _ = ops.recurrence(x, weight, bias, state, control, *schedule, *scales, autocast)
+        y, final, _ = ops.recurrence(
+            x, weight, bias, state, control, *schedule, *scales, autocast, *reversing
+        )
     return cast(y, autocast or x.dtype), final
+
+
+def _kernels_reverse(inputs: Inputs, options: Options) -> bool:
+    """They cannot if time is cut into pieces, since each row turns round at its own length."""
+    by_reference = options.backend == REFERENCE or exporting_to_onnx()
+    cuts_time = options.parallel in (None, True) or options.recompute
+    return not (by_reference or cuts_time or any_is_sharded(inputs))
+
+
+def _reversed_by_copies(
+    inputs: Inputs, options: Options, reversal: Reversal
+) -> tuple[Tensor, Tensor]:
+    def reordered(sequence: Tensor) -> Tensor:
+        if not reversal.half:
+            return in_reverse(sequence, reversal.lengths)
+        features = inputs.weight.shape[0] * inputs.weight.shape[-1]
+        return half_in_reverse(sequence, reversal.lengths, features)
+
+    y, final = run(inputs._replace(x=reordered(inputs.x)), options)
+    return reordered(y), final
 
 
 def _by_reference(inputs: Inputs, grad_clip: float | None) -> tuple[Tensor, Tensor]:
@@ -135,6 +182,8 @@ def _by_reference(inputs: Inputs, grad_clip: float | None) -> tuple[Tensor, Tens
         weight, bias = weight[None], bias[None]
     x, weight = cast(x, state.dtype), cast(weight, state.dtype)
     if input_scale is not None:
+        if control is not None:  # a NaN in the padding would reach x's gradient
+            x = x.masked_fill((control == Control.HOLD.value)[..., None], 0)
         x = scaled_input(x, input_scale, weight.shape[-1])
     if exporting_to_onnx():
         y, final = onnx.recurrence(x, weight, bias, state, control)

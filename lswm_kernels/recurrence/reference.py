@@ -100,6 +100,21 @@ def recurrence(
     return torch.stack(outputs, 1), state
 
 
+def in_reverse(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """x [B, T, D] with each row reversed within its length. Padding stays where it is."""
+    if lengths is None:
+        return x.flip(1)
+    t, lengths = torch.arange(x.shape[1], device=x.device), lengths[:, None].clamp(max=x.shape[1])
+    # `take_along_dim` would tie a traced program to one length.
+    return x.gather(1, torch.where(t < lengths, lengths - 1 - t, t)[..., None].expand_as(x))
+
+
+def half_in_reverse(x: Tensor, lengths: Tensor | None, features: int) -> Tensor:
+    """The second half of `features` in reverse. An x of half that width stands for both halves."""
+    first, second = x.chunk(2, 2) if x.shape[2] == features else (x, x)
+    return torch.cat([first, in_reverse(second, lengths)], 2)
+
+
 class ClampGradient(torch.autograd.Function):
     """The identity, with its gradient clamped to ±limit."""
 

@@ -191,7 +191,8 @@ def test_the_probes_compile_without_spills(target):
     for name, threads, cluster in [
         ("chase", 32, 1),
         ("stream", 256, 1),
-        ("meet", 256, 1),
+        ("exchange", 256, 1),
+        ("fence", 256, 1),
         *clustered,
     ]:
         kernel = Probes._kernel(name, threads, target.shared_memory, cluster=cluster)

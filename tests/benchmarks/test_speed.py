@@ -137,7 +137,7 @@ def test_a_wrong_layer_fails_the_run(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(sys, "argv", ["speed", "recurrence", "--smoke", f"--output={tmp_path}"])
     assert main() == 1
     failures = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
-    assert len(failures) == 3  # training, inference and the single step
+    assert len(failures) == 5  # training, inference, both ways, TF32 and the single step
     assert all(line.endswith("(LSWM, the whole layer)") for line in failures)
 
 

@@ -11,6 +11,7 @@ from tests.harness.pretend import GPU, pretend_gpu
 ON_GPU = {f"{x.operator}-{x.backend}-{x.name}": x for x in FAMILIES if x.kind == "cuda"}
 # What shows that a family's case takes the kernels that its name says, on an H100.
 SIGNS = {
+    "lswm-cuda-layer": "lswm_inputs",
     "lswm-cuda-full-block": "cluster1x3",
     "lswm-cuda-cluster-of-2": "cluster2x",
     "lswm-cuda-cluster-of-4": "cluster4x",

@@ -10,17 +10,18 @@ def dss(a):
     return (1 + a.abs()) ** -2
 
 
-def solve(problem):
+def solve(problem, factor=None, kept=None):
+    """The two functions round the factors of a product, and what is stored in a tensor."""
     dtype, p = problem.x.dtype, problem.to(torch.float64)
     rows, steps, features = p.x.shape
     width = p.weight.shape[-1]
-    weight, bias = p.weight.reshape(-1, 6, width, width), p.bias.reshape(-1, 6, width)
 
-    def narrow(a):
-        return a.to(dtype).double()
+    narrow = kept or (lambda a: a.to(dtype).double())
+    factor = factor or narrow
+    weight, bias = factor(p.weight).reshape(-1, 6, width, width), p.bias.reshape(-1, 6, width)
 
     def by_head(a):
-        return narrow(a).view(rows, -1, width)
+        return factor(a).view(rows, -1, width)
 
     def linear(m, a):
         return (torch.einsum("hoi,bhi->bho", weight[:, m], by_head(a)) + bias[:, m]).flatten(1)

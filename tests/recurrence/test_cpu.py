@@ -16,9 +16,8 @@ import torch
 
 from lswm_kernels.recurrence.backends import cpu as arguments
 from lswm_kernels.recurrence.backends import cpu as backend
-from lswm_kernels.recurrence.backends import cpu as plan
 from lswm_kernels.recurrence.backends.contract import Backward, Forward
-from lswm_kernels.recurrence.backends.cpu import Plan
+from lswm_kernels.recurrence.backends.cpu import Plan, plan
 from lswm_kernels.runtime import cpu
 from tests.c_structs import assert_cpu_structs
 from tests.recurrence.problems import Backend, assert_same_bits, assert_within, random_problem

@@ -33,10 +33,10 @@ class alignas(kCacheLine) BackwardBlock {
         sums_(sums),
         input_scale_(call.sweep),
         output_gain_(output_gain<T>(call.sweep)),
-        x_(block.view<const T>(call.sweep.x)),
+        x_(block.view_in_time<const T>(call.sweep.x, call.sweep.x_heads)),
         saved_(block.view<const T>(call.sweep.saved)),
-        dy_(block.view<const T>(call.dy)),
-        dx_(block.view<T>(call.dx)),
+        dy_(block.view_in_time<const T>(call.dy, call.sweep.heads)),
+        dx_(block.view_in_time<T>(call.dx, call.sweep.heads)),
         carried_(block),
         gradients_(kMatrices, tape_rows_, width_),
         operands_(kMatrices - 1, tape_rows_, width_),
@@ -237,8 +237,10 @@ class alignas(kCacheLine) BackwardBlock {
   const ParameterSums<T>& sums_;
   const InputScale<T> input_scale_;
   const T output_gain_;
-  const Sequence<const T> x_, saved_, dy_;
-  const Sequence<T> dx_;
+  const InTime<const T> x_;
+  const Sequence<const T> saved_;
+  const InTime<const T> dy_;
+  const InTime<T> dx_;
   const BlockState<T> carried_;
   const Matrices<T> gradients_, operands_;  // the tape
   const Matrices<T> products_;              // of each transposed weight with its gradients

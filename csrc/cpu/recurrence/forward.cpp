@@ -22,8 +22,8 @@ class alignas(kCacheLine) ForwardBlock {
         bias_(static_cast<const T*>(call.bias) + block.head * kMatrices * width_),
         input_scale_(call.sweep),
         output_gain_(output_gain<T>(call.sweep)),
-        x_(block.view<const T>(call.sweep.x)),
-        y_(block.view<T>(call.y)),
+        x_(block.view_in_time<const T>(call.sweep.x, call.sweep.x_heads)),
+        y_(block.view_in_time<T>(call.y, call.sweep.heads)),
         saved_(block.view<T>(call.sweep.saved)),
         state_(block),
         operands_(4, block.rows.size(), width_),
@@ -168,8 +168,9 @@ class alignas(kCacheLine) ForwardBlock {
   const T* const bias_;
   const InputScale<T> input_scale_;
   const T output_gain_;
-  const Sequence<const T> x_;
-  const Sequence<T> y_, saved_;
+  const InTime<const T> x_;
+  const InTime<T> y_;
+  const Sequence<T> saved_;
   const BlockState<T> state_;
   const Matrices<T> operands_;  // u, u·ss(q'), u·ss(k'), u·ss(v')
   const Matrices<T> products_;  // of each weight with its operand

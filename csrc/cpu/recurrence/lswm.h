@@ -25,6 +25,9 @@ struct LswmSweep {
   const void *weight, *state;
   const void* input_scale;         // a gain and a limit, or null
   const void* output_gain;         // y is this times h; null means 1
+  int64_t reversed_heads;          // the last so many read each row backwards from its length
+  const int64_t* lengths;          // [rows], or null if all rows are full
+  int64_t x_heads;                 // with half as many as `heads`, both halves read the same x
   LswmSequence x, control, saved;  // the backward needs x only with `input_scale`
 };
 

@@ -57,6 +57,24 @@ class Sequence {
   int64_t row_stride_, step_stride_;
 };
 
+// x, y or a gradient of one. They lie in the order of time, which a reversed head does not follow.
+template <class T>
+class InTime : Sequence<T> {
+ public:
+  InTime(const Sequence<T>& sequence, int64_t most_reversed, const int64_t* lengths)
+      : Sequence<T>(sequence), most_reversed_(most_reversed), lengths_(lengths) {}
+
+  using Sequence<T>::operator bool;
+  T* at(int64_t row, int64_t t) const {
+    const int64_t reversed = lengths_ ? std::min(lengths_[row], most_reversed_) : most_reversed_;
+    return Sequence<T>::at(row, t < reversed ? reversed - 1 - t : t);
+  }
+
+ private:
+  int64_t most_reversed_;  // steps
+  const int64_t* lengths_;
+};
+
 // One head's share of some consecutive rows. It lies on the stack of a crew's leader, like the
 // object that runs it, and both have cache lines of their own because the helpers keep reading
 // them.
@@ -70,6 +88,15 @@ struct alignas(kCacheLine) Block {
   template <class T>
   Sequence<T> view(const LswmSequence& tensor) const {
     return {tensor, rows.begin, head * sweep.width};
+  }
+
+  // For a tensor with so many heads.
+  template <class T>
+  InTime<T> view_in_time(const LswmSequence& tensor, int64_t heads) const {
+    const bool reversed = head >= sweep.heads - sweep.reversed_heads;
+    return {{tensor, rows.begin, head % heads * sweep.width},
+            reversed ? sweep.steps : 0,
+            reversed && sweep.lengths ? sweep.lengths + rows.begin : nullptr};
   }
 
   // Row r of a [rows, 5, all features] state; its fields lie all_features() apart.

@@ -10,6 +10,7 @@ constexpr bool kClipped = CLIPPED;
 struct BackwardCall {
   Sizes sizes;
   Workspace workspace;
+  const float* output_gain;
   const float* first_state;
   const float* last_gradient;
   Sequence<const u32> control;
@@ -26,6 +27,7 @@ struct Shared {
   Commands::Ring commands;
   Inputs::Ring dy;
   RecordReader::Ring saved;
+  Gain gain;
 };
 static_assert(sizeof(Shared) + kSharedTileBytes == SHARED_BYTES);
 
@@ -53,6 +55,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   Shared& shared = *shared_memory<Shared>();
   const Sizes& sizes = call.sizes;
   const int steps = sizes.steps;
+  shared.gain.set(call.output_gain);
+  __syncthreads();
   Team team(shared.team, call.workspace, sizes);
   const Place& place = team.place;
   Commands commands(shared.commands, call.control, sizes, place);
@@ -105,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     LSWM_EACH_FEATURE(j) {
       State<float> d = start[j];
       // A NaN in the padding would be harmless, but a grid multiplies a NaN twice.
-      d.h += COOPERATIVE && command.holds() ? 0.0f : earlier[j].dy;
+      d.h += shared.gain.get() * (COOPERATIVE && command.holds() ? 0.0f : earlier[j].dy);
       deltas[j][0] = hidden_backward(d, hidden[j]);
       deltas[j][1] = d.q;
       into_output[j] = {earlier[j].record, deltas[j][0], d.q, d.c, d.k, d.v, command};

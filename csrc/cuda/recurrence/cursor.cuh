@@ -10,18 +10,21 @@ namespace lswm {
 //
 // A block or a cluster has no time to spare, and moves an address along: it calls `advance` before
 // each step. A grid has no registers to spare, and finds each address anew.
-template <class T, int kFields = 1, int kWidthUnit = 1>
+//
+// Only y and dy lie in the order of time, `kInTime`, which is not a reversed head's order of steps.
+template <class T, int kFields = 1, int kWidthUnit = 1, bool kInTime = false>
 class Cursor {
  public:
   LSWM_DEVICE Cursor(const Sequence<T>& sequence, const Sizes& sizes, const Place& place,
                      int feature)
       : sequence_(sequence), sizes_(sizes), place_(place), feature_(feature) {
-    const i64 before_first = kBackward ? sizes.steps : -1;
+    const i64 before_first = kJumps ? 0 : kBackward ? sizes.steps : -1;
     address_ =
         reinterpret_cast<u64>(sequence.at(place.row, before_first, place.head) + feature * kFields);
   }
 
   LSWM_DEVICE void advance() {
+    if constexpr (kJumps) return;
     address_ = kBackward ? address_ - sequence_.strides.step : address_ + sequence_.strides.step;
   }
 
@@ -33,14 +36,25 @@ class Cursor {
   }
 
   LSWM_DEVICE T* at(Moment when) const {
-    if constexpr (!COOPERATIVE) return reinterpret_cast<T*>(address_);
-    const u32 zero = fresh_zero(when, sizes_), step = when.step + zero;
+    if constexpr (!COOPERATIVE && !kJumps) return reinterpret_cast<T*>(address_);
+    const u32 zero = COOPERATIVE ? fresh_zero(when, sizes_) : 0, step = when.step + zero;
     const u32 row = u32(place_.row) + when.turn * u32(sizes_.rows_per_turn) + zero;
-    const u32 time = kBackward ? u32(sizes_.steps) - 1 - step : step;
+    u32 time = kBackward ? u32(sizes_.steps) - 1 - step : step;
+    if constexpr (kJumps) time = time_of(time, reversed_steps(row, zero));
+    if constexpr (!COOPERATIVE)
+      return reinterpret_cast<T*>(address_ + time * sequence_.strides.step);
     return sequence_.at(row, time, place_.head + zero) + (feature_ + zero) * kFields;
   }
 
  private:
+  static constexpr bool kJumps = kInTime && kReverses;
+
+  LSWM_DEVICE u32 reversed_steps(u32 row, u32 zero) const {
+    if constexpr (!kTakesTurns) return place_.reversed_steps;
+    const u32 any_row = min(row, u32(sizes_.rows) - 1);
+    return sizes_.reversal.steps_of(any_row, place_.head + zero, sizes_.steps);
+  }
+
   const Sequence<T>& sequence_;
   const Sizes& sizes_;
   const Place& place_;

@@ -8,6 +8,7 @@ struct ForwardCall {
   Sizes sizes;
   Workspace workspace;
   const float* bias;
+  const float* output_gain;
   const float* first_state;
   Sequence<const u32> control;
   Sequence<const Element> x;
@@ -20,6 +21,7 @@ struct Shared {
   Team::Shared team;
   Commands::Ring commands;
   Inputs::Ring x;
+  Gain gain;
 };
 static_assert(sizeof(Shared) + kSharedTileBytes == SHARED_BYTES);
 
@@ -49,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   Shared& shared = *shared_memory<Shared>();
   const Sizes& sizes = call.sizes;
   const int steps = sizes.steps;
+  shared.gain.set(call.output_gain);  // the team meets before the first y
   Team team(shared.team, call.workspace, sizes);
   const Place& place = team.place;
   Commands commands(shared.commands, call.control, sizes, place);
@@ -153,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       const IntoOutput& own = into_output[j];
       const float ao = a[j][kWo] * kCellOperandScale + b[j][kWo], q = a[j][kWq] + b[j][kWq];
       const float h = next_hidden(ao, own.c, q);
-      y[j] = held ? 0.0f : h;
+      y[j] = held ? 0.0f : shared.gain.get() * h;
       state[j] = select(held, state[j], {h, own.c, q, own.k, own.v});
       records[j] = Record::from(state[j], own.u, own.af, own.ai, ao);
     }

@@ -5,6 +5,7 @@
 // within each phase, so that each turn's operands travel while the others are computed.
 #pragma once
 
+#include "cuda/recurrence/reversal.cuh"
 #include "cuda/recurrence/settings.cuh"
 
 // Unrolled, so that arrays by feature stay in registers.
@@ -15,6 +16,7 @@ namespace lswm {
 constexpr int kFeatures = FEATURES;  // per thread, adjacent
 constexpr int kSeats = SEATS;
 constexpr bool kBackward = BACKWARD;
+constexpr bool kReverses = REVERSES;
 constexpr bool kTakesTurns = TAKES_TURNS;
 
 // In the forward, Wf and Wi share their operand.
@@ -29,6 +31,7 @@ using Products = float[kFeatures][kMatrices];
 struct Sizes {
   i64 rows, steps, heads, width, rows_per_turn, turns, first_job;
   i64 ring_buffers, steps_per_fence;  // the first is a power of two; see grid/ring.cuh
+  Reversal reversal;
 };
 
 LSWM_DEVICE int turns_of(const Sizes& sizes) {
@@ -54,6 +57,7 @@ struct Place {
   u32 head;
   i64 row;  // in turn 0
   int turns_with_row;
+  u32 reversed_steps;  // in turn 0
 
   LSWM_DEVICE Place(const Sizes& sizes, u32 job, int seat, int feature)
       : seat(seat), feature(feature) {
@@ -64,6 +68,7 @@ struct Place {
     const u32 rows_left = max(0LL, min(sizes.rows - row, i64{rows_per_job}));
     const int turns = kTakesTurns ? (rows_left + rows_per_turn - 1) / rows_per_turn : rows_left > 0;
     turns_with_row = seat < rows_per_turn ? turns : 0;
+    reversed_steps = kReverses && has_row(0) ? sizes.reversal.steps_of(row, head, sizes.steps) : 0;
   }
 
   LSWM_DEVICE bool has_row(int turn) const { return turn < turns_with_row; }

@@ -6,7 +6,9 @@
 namespace lswm {
 
 using Element = ELEMENT;
-constexpr bool kFp32 = kSame<Element, float>;
+// Tensors of floats are multiplied in one of two ways. With TF32, weights and operands are scaled
+// by powers of two and rounded to f16, which has the same mantissa, and go the way of 16 bits.
+constexpr bool kTf32 = TF32, kFp32 = kSame<Element, float> && !kTf32;
 constexpr int kWidth = WIDTH;  // of a head, padded with zeros
 
 // A step has two matrix phases, and a team exchanges operands before each. The forward runs the

@@ -17,7 +17,8 @@ LSWM_DEVICE Moment ahead_of(Moment now, const Sizes& sizes) {
 
 // Fetches a thread's features into a ring in shared memory, in whole Units. A thread reads only
 // what it copied itself, so the ring needs no barrier. Units that it does not fetch read as zero.
-template <class T, class Unit, int kUnits, int kFields = 1, int kSlots = kLookahead>
+template <class T, class Unit, int kUnits, int kFields = 1, int kSlots = kLookahead,
+          bool kInTime = false>
 class Prefetcher {
  public:
   using Ring = Unit[kSlots][kUnits][THREADS];
@@ -45,7 +46,18 @@ class Prefetcher {
 
  private:
   Ring& ring_;
-  Cursor<const T, kFields> cursor_;
+  Cursor<const T, kFields, 1, kInTime> cursor_;
+};
+
+// The factor on y, in shared memory, because the time loop has no register to spare for it.
+struct alignas(16) Gain {
+  float value;
+
+  // A barrier must follow. Without a gain, the factor is 1.
+  LSWM_DEVICE void set(const float* gain) {
+    if (threadIdx.x == 0) store_shared(&value, gain ? load_global(gain) : 1.0f);
+  }
+  LSWM_DEVICE float get() const { return load_shared(&value); }
 };
 
 // What a row does at one step.
@@ -74,7 +86,8 @@ class Commands : public Prefetcher<u32, u32, 1> {
 
 // x or dy. A thread with one 16-bit feature fetches its neighbour too, to make up a word; the
 // launch code sees to it that such pairs are aligned.
-class Inputs : public Prefetcher<Element, Word, (kFeatures + kPerWord - 1) / kPerWord> {
+class Inputs : public Prefetcher<Element, Word, (kFeatures + kPerWord - 1) / kPerWord, 1,
+                                 kLookahead, kBackward> {
  public:
   LSWM_DEVICE Inputs(Ring& ring, const Sequence<const Element>& tensor, const Sizes& sizes,
                      const Place& place)
@@ -94,7 +107,7 @@ class Inputs : public Prefetcher<Element, Word, (kFeatures + kPerWord - 1) / kPe
 };
 
 // y or dx. They may lie at any address, so they are stored an element at a time.
-class Outputs : public Cursor<Element> {
+class Outputs : public Cursor<Element, 1, 1, !kBackward> {
  public:
   LSWM_DEVICE Outputs(const Sequence<Element>& tensor, const Sizes& sizes, const Place& place)
       : Cursor(tensor, sizes, place, place.feature) {}

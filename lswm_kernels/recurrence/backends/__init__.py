@@ -7,7 +7,7 @@ import torch
 from lswm_kernels._core import dispatch
 from lswm_kernels.recurrence.backends import cpu, gpu, torch_loop
 from lswm_kernels.recurrence.backends.contract import Backend
-from lswm_kernels.recurrence.backends.scaling import WithScales
+from lswm_kernels.recurrence.backends.passes import WithPasses
 from lswm_kernels.recurrence.state import state_dtype
 from lswm_kernels.runtime import devices
 
@@ -21,7 +21,7 @@ def select(requested: str | None, device: torch.device, dtype: torch.dtype, widt
     names = _REGISTRY.usable(requested, device, dtype, width)
     if names[0] == "cpu":
         return cpu
-    return WithScales(gpu.OnGpu(names) if names[0] in gpu.KERNELS else torch_loop, dtype)
+    return gpu.OnGpu(names, dtype) if names[0] in gpu.KERNELS else WithPasses(torch_loop, dtype)
 
 
 def operand_dtype(requested: str | None, device: torch.device, dtype: torch.dtype) -> torch.dtype:

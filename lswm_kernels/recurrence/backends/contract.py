@@ -11,6 +11,13 @@ Shapes: B rows, T steps, H heads of width d, and D = H·d; all are at least 1.
     state, dstate  [B, 5, D]      h, c, q, k, v in fp32 (fp64 for fp64 x); contiguous
     input_scale    [2]            the state's dtype
     output_gain    []             likewise
+    lengths        [B]            int64 from 0 to T; contiguous
+
+The last `reversed_heads` heads, which are none, half or all, take each row's first `lengths` steps
+in reverse; all T without `lengths`. x, y, dy and dx lie in the order of time, and `saved` and
+`control` in the order in which a head takes its steps. If half of the heads are reversed, x may be
+[B, T, D / 2], which both halves then read. dx is as wide as ever. Cut in time, such a call means
+something else, though it stays within its tensors.
 
 With one head, `weight` and `bias` may lack their first axis, so read the sizes from `sizes`.
 
@@ -49,6 +56,8 @@ class Forward(NamedTuple):
     saved: Tensor | None = None
     input_scale: Tensor | None = None  # applied to x first; see `recurrence.input_scale`
     output_gain: Tensor | None = None  # y is this times h; the state's h is not scaled
+    reversed_heads: int = 0
+    lengths: Tensor | None = None
 
     @property
     def sizes(self) -> Sizes:
@@ -82,6 +91,8 @@ class Backward(NamedTuple):
     input_scale: Tensor | None = None
     x: Tensor | None = None  # given with `input_scale`
     output_gain: Tensor | None = None
+    reversed_heads: int = 0
+    lengths: Tensor | None = None
 
     @property
     def clip_limit(self) -> float:
@@ -114,6 +125,11 @@ class Gradients(NamedTuple):
             return earlier
         assert earlier.weight is not None and earlier.bias is not None
         return Gradients(earlier.state, earlier.weight + self.weight, earlier.bias + self.bias)
+
+
+def allows_tf32(dtype: torch.dtype) -> bool:
+    """Whether torch's setting lets a GPU round operands of this dtype to TF32."""
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def input_dtype(x: Tensor, operands: torch.dtype, input_scale: Tensor | None) -> torch.dtype:

@@ -87,6 +87,9 @@ class Sweep(NamedTuple):
     state: Tensor
     input_scale: Tensor | None
     output_gain: Tensor | None
+    reversed_heads: int
+    lengths: Tensor | None
+    x_heads: int
     x: Sequence
     control: Sequence
     saved: Sequence
@@ -168,6 +171,9 @@ def _sweep(call: Forward | Backward) -> tuple[Sweep, bool]:
         call.state,
         call.input_scale,
         call.output_gain,
+        call.reversed_heads,
+        call.lengths,
+        call.x.shape[2] // sizes[3] if call.reversed_heads and call.x is not None else sizes[2],
         sequence(call.x),
         sequence(call.control),
         sequence(call.saved),

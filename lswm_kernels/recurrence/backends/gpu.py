@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lswm_kernels._core import dispatch
-from lswm_kernels.recurrence.backends import cuda, torch_loop, triton
-from lswm_kernels.recurrence.backends.contract import Backward, Forward, Gradients
+from lswm_kernels.recurrence.backends import cuda, passes, torch_loop, triton
+from lswm_kernels.recurrence.backends.contract import Backward, Forward, Gradients, allows_tf32
 from lswm_kernels.runtime import devices
 
 KERNELS: dict[str, Any] = {"cuda": cuda, "triton": triton}  # fastest first
@@ -24,8 +24,10 @@ class OnGpu(NamedTuple):
     """A `Backend` that uses any of the named ones."""
 
     names: tuple[str, ...]
+    operands: torch.dtype
 
     def forward(self, call: Forward) -> Tensor:
+        call = passes.with_operand(call, self.operands)
         return dispatch.run_on_gpu(_Task("forward", call), self.names)
 
     def backward(self, call: Backward) -> Gradients:
@@ -67,7 +69,7 @@ class _Task:
     def __init__(self, direction: str, call: Forward | Backward) -> None:
         (rows, steps, heads, width), dtype = call.sizes, call.operand.dtype
         self.call, self.device = call, call.operand.device
-        tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tf32 = allows_tf32(dtype)
         steps = min(_MANY_STEPS, 1 << (steps - 1).bit_length())
         limits = devices.share_of(self.device, fits=lambda _: True)
         self.problem = _Problem(direction, dtype, tf32, rows, steps, heads, width, limits)
@@ -76,12 +78,22 @@ class _Task:
         return {"loop": None} if backend == dispatch.TORCH else KERNELS[backend].plans(self.call)
 
     def run(self, backend: str, plan: Any) -> Any:
-        if backend == dispatch.TORCH:
-            return getattr(torch_loop, self.problem.direction)(self.call)
-        return getattr(KERNELS[backend], self.problem.direction)(self.call, plan)
+        return self._sweep(backend, plan, self.call)
 
     def timed(self, backend: str, plan: Any) -> Callable[[], object] | None:
         if backend == dispatch.TORCH:  # it never wins, and would take the longest to time
             return None
-        sweep = getattr(KERNELS[backend], self.problem.direction)
-        return functools.partial(sweep, self.call.over(slice(_MOST_TIMED_STEPS)), plan)
+        return functools.partial(
+            self._sweep, backend, plan, self.call.over(slice(_MOST_TIMED_STEPS))
+        )
+
+    def _sweep(self, backend: str, plan: Any, call: Any) -> Any:
+        """Only the CUDA kernels apply the scales and the reversal themselves."""
+        direction = self.problem.direction
+
+        def sweep(call: Any) -> Any:
+            if backend == dispatch.TORCH:
+                return getattr(torch_loop, direction)(call)
+            return getattr(KERNELS[backend], direction)(call, plan)
+
+        return sweep(call) if backend == "cuda" else getattr(passes, direction)(sweep, call)

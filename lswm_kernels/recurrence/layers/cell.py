@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from lswm_kernels._core.checks import check_layer_input
+from lswm_kernels._core.compat import has_any_hooks
 from lswm_kernels._core.constants import Entries, WithConstants, constant
 from lswm_kernels._core.tensors import assign, widened
 from lswm_kernels.recurrence import migrations
-from lswm_kernels.recurrence.functional import Inputs, Options, check_parameters, run
+from lswm_kernels.recurrence.functional import Inputs, Options, Reversal, check_parameters, run
 from lswm_kernels.recurrence.layers.init import bias_offset, initialise, input_gain
 
 if TYPE_CHECKING:
@@ -28,9 +29,10 @@ class Run:
         state: Tensor | None,
         control: Tensor | None,
         output_gain: Tensor | None,
+        reversal: Reversal | None = None,
     ) -> None:
         self.options, self.state, self.control = options, state, control
-        self.output_gain = output_gain
+        self.output_gain, self.reversal = output_gain, reversal
         self.shared: SharedSweep | None = None  # if the other direction runs in the same sweep
 
 
@@ -83,7 +85,9 @@ class Cell(WithConstants):
         """
         x, weight, bias, input_scale = self.operands(x)
         inputs = Inputs(x, weight, bias, call.state, call.control, input_scale, call.output_gain)
-        return run(inputs, call.options) if call.shared is None else call.shared.join(inputs)
+        if call.shared is not None:
+            return call.shared.join(inputs)
+        return run(inputs, call.options, call.reversal)
 
     def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The projected x, the weight, the bias with its offset, and the input scale."""
@@ -115,3 +119,8 @@ class Cell(WithConstants):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         migrations.unpickled_cell(self)
+
+
+def is_bare(cell: nn.Module) -> bool:
+    """Whether nothing else sees or changes what goes into this cell and what comes out."""
+    return type(cell) is Cell and not has_any_hooks(cell)

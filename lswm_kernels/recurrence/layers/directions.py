@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lswm_kernels.recurrence.functional import Inputs, Options, run
-from lswm_kernels.recurrence.layers.cell import Cell, Run
-from lswm_kernels.recurrence.reference import control_of
+from lswm_kernels.recurrence.functional import Inputs, Options, Reversal, run
+from lswm_kernels.recurrence.layers.cell import Cell, Run, is_bare
+from lswm_kernels.recurrence.reference import control_of, in_reverse
 
 
 class BothWays:
@@ -20,14 +20,13 @@ class BothWays:
         padding: Tensor | None,
         resets: Tensor | None,
     ) -> None:
-        self._options, self._order = options, None
-        if lengths is not None and padding is not None:
-            t = torch.arange(padding.shape[1], device=padding.device)
-            self._order = torch.where(padding, t, lengths[:, None] - 1 - t)[..., None]
+        self._options, self._lengths = options, lengths
         self._control = self._reverse_control = control_of(padding, resets)
         if resets is not None:
             # Read backward, a document begins one step after the first step of its successor.
-            starts = nn.functional.pad(self._reversed(resets[..., None])[..., 0], (1, 0))[:, :-1]
+            starts = nn.functional.pad(in_reverse(resets[..., None], lengths)[..., 0], (1, 0))[
+                :, :-1
+            ]
             self._reverse_control = control_of(padding, starts)
 
     def run(
@@ -35,22 +34,20 @@ class BothWays:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns y [B, T, 2 · hidden] times `gain`, and each direction's final state."""
         forward = Run(self._options, states[0], self._control, gain)
-        reverse = Run(self._options, states[1], self._reverse_control, gain)
-        if self._reverse_control is self._control:
-            forward.shared = reverse.shared = sweep = SharedSweep(
-                cells[1], self._reversed(x), reverse
-            )
+        shares = self._reverse_control is self._control
+        reversal = Reversal(self._lengths, half=shares)
+        reverse = Run(self._options, states[1], self._reverse_control, gain, reversal)
+        if shares:
+            forward.shared = reverse.shared = sweep = SharedSweep(cells[1], x, reverse)
             y, final = cells[0](x, forward)
             reverse_y, reverse_final = sweep.second_result
+            # A hook may replace a cell's half of y, or wait for that half's gradient.
+            if all(map(is_bare, cells)):
+                return sweep.y, final, reverse_final
         else:
             y, final = cells[0](x, forward)
-            reverse_y, reverse_final = cells[1](self._reversed(x), reverse)
-        return torch.cat([y, self._reversed(reverse_y)], 2), final, reverse_final
-
-    def _reversed(self, x: Tensor) -> Tensor:
-        """x [B, T, D]. Padding stays where it is."""
-        # `take_along_dim` would tie a traced program to one length.
-        return x.flip(1) if self._order is None else x.gather(1, self._order.expand_as(x))
+            reverse_y, reverse_final = cells[1](x, reverse)
+        return torch.cat([y, reverse_y], 2), final, reverse_final
 
 
 class SharedSweep:
@@ -60,6 +57,7 @@ class SharedSweep:
     second, and the sweep runs when the second joins.
     """
 
+    y: Tensor  # of both
     first_result: tuple[Tensor, Tensor]
     second_result: tuple[Tensor, Tensor]
 
@@ -78,11 +76,11 @@ class SharedSweep:
         states = [state for state in (first.state, inputs.state) if state is not None]
         # The two cells of a layer are built with one input scale, and it is not learned.
         both = first._replace(
-            x=torch.cat([first.x, inputs.x], 2),
+            x=first.x if first.x is inputs.x else torch.cat([first.x, inputs.x], 2),
             weight=as_heads([first.weight, inputs.weight]),
             bias=as_heads([first.bias, inputs.bias]),
             state=torch.cat(states, 2) if states else None,
         )
-        y, final = run(both, self._second_run.options)
-        self.first_result, second = zip(y.chunk(2, 2), final.chunk(2, 2), strict=True)
+        self.y, final = run(both, self._second_run.options, self._second_run.reversal)
+        self.first_result, second = zip(self.y.chunk(2, 2), final.chunk(2, 2), strict=True)
         return second

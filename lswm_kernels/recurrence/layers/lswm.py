@@ -25,7 +25,7 @@ from lswm_kernels._core.tensors import is_split, widened
 from lswm_kernels.recurrence import migrations
 from lswm_kernels.recurrence.decoder import LSWMDecoder
 from lswm_kernels.recurrence.functional import Options
-from lswm_kernels.recurrence.layers.cell import Cell, Run
+from lswm_kernels.recurrence.layers.cell import Cell, Run, is_bare
 from lswm_kernels.recurrence.layers.directions import BothWays
 from lswm_kernels.recurrence.layers.init import INITS
 from lswm_kernels.recurrence.layers.init import output_gain as default_output_gain
@@ -256,13 +256,16 @@ class LSWM(WithConstants):
 
             return layers_over_time(self, options, x, initial, lengths, resets)
         padding = None if lengths is None else padding_mask(lengths, x.shape[1])
-        if padding is not None:  # NaN there would reach the gradients of what precedes the kernel
+        cells = tuple(self.cells)
+        if padding is not None and not all(
+            is_bare(c) and c.projection is None for c in cells[: 1 + self.bidirectional]
+        ):
+            # NaN there would reach the gradients of what precedes the kernel.
             x = x.masked_fill(padding[..., None], 0)
         if self.bidirectional:
             both_ways = BothWays(options, lengths, padding, resets)
         else:
             control = control_of(padding, resets)
-        cells = tuple(self.cells)
         states = [None if initial is None else initial[index] for index in range(len(cells))]
         finals: list[Tensor] = []
         for layer in range(self.num_layers):

@@ -18,7 +18,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lswm_kernels.recurrence.backends.contract import Backend, Backward, Forward, Gradients
+from lswm_kernels.recurrence.backends.contract import (
+    Backend,
+    Backward,
+    Forward,
+    Gradients,
+    allows_tf32,
+)
+from lswm_kernels.recurrence.backends.gpu import OnGpu
 from lswm_kernels.recurrence.schedules.chunks import (
     BackwardInChunks,
     Chunks,
@@ -93,7 +100,7 @@ def _trial(direction: Direction, carry: Tensor) -> int | None:
     twins = Chunks(direction.leading_padding(), number=2, spacing=0)
     steps = direction.sizes.steps - twins.start
     other = carry + (carry.abs() + 1) / 8
-    pair, comparison = torch.stack([carry, other], 1), Comparison(direction.dtype)
+    pair, comparison = torch.stack([carry, other], 1), _comparison(direction)
     for piece in _pieces(32, max(steps // 24, min(steps // 4, 512)), lambda stop: stop // 3):
         pair = direction.run(twins, piece, pair, write=False)
         held = direction.held(twins, piece.stop - 1)[:, :1]
@@ -128,7 +135,7 @@ def _attempt(
     if pieces[-1].stop < length:
         first = direction.run(chunks, range(pieces[-1].stop, length), first)
 
-    second, comparison = torch.cat([carry[:, None], first[:, :-1]], 1), Comparison(direction.dtype)
+    second, comparison = torch.cat([carry[:, None], first[:, :-1]], 1), _comparison(direction)
     for piece, earlier in zip(pieces, first_run, strict=True):
         second = direction.run(chunks, piece, second)
         held = direction.held(chunks, piece.stop - 1)
@@ -181,6 +188,11 @@ class Comparison:
             agrees = difference <= self._tolerance * size + torch.finfo(size.dtype).tiny
             self._met = agrees.flatten(2).all(2) | self._met
         return self._met
+
+
+def _comparison(direction: Direction) -> Comparison:
+    in_tf32 = isinstance(direction.backend, OnGpu) and allows_tf32(direction.dtype)
+    return Comparison(torch.float16 if in_tf32 else direction.dtype)  # the same mantissa
 
 
 class ParallelReport(NamedTuple):

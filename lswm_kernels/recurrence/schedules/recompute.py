@@ -50,13 +50,15 @@ def backward(sweeps: Sweeps, call: Backward, operands: torch.dtype) -> Gradients
     assert x is not None
     segments = list(zip(_segments(x, call.saved), [call.state, *call.saved], strict=True))
     longest = max((x[:, steps] for steps, _ in segments), key=Tensor.numel)
-    buffer = empty_saved(longest, operands).flatten(0, 1)
+    as_wide_as_y = longest[..., :1].expand(-1, -1, call.state.shape[2])
+    buffer = empty_saved(as_wide_as_y, operands).flatten(0, 1)
     total = Gradients(call.dstate)
     for steps, state in reversed(segments):
         part, x_part = call.over(steps), as_input(x[:, steps], operands, call.input_scale)
         saved = buffer[: x_part.shape[:2].numel()].unflatten(0, x_part.shape[:2])
         inputs = (x_part, call.weight, call.bias, state, part.control)
-        sweeps.forward(Forward(*inputs, saved=saved, input_scale=call.input_scale))
+        scales, reversal = (call.input_scale, None), (call.reversed_heads, call.lengths)
+        sweeps.forward(Forward(*inputs, None, saved, *scales, *reversal))
         x_part_if_needed = None if call.input_scale is None else x_part
         part = part._replace(saved=saved, state=state, dstate=total.state, x=x_part_if_needed)
         total = total.preceded_by(sweeps.backward(part))

@@ -13,6 +13,7 @@ KERNELS = {
     "Matrices": kernels.pack(VARIANT.layout, torch.float32),
     "ForwardCall": VARIANT.sweep(backward=False),
     "BackwardCall": VARIANT.sweep(backward=True),
+    "InputsCall": kernels.inputs(torch.float32, torch.bfloat16),
     "GradientsCall": kernels.gradients(1),
 }
 

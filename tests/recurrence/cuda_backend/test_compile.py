@@ -4,6 +4,7 @@ import pytest
 from torch import bfloat16, float16, float32
 
 from lswm_kernels.recurrence.backends.cuda import kernels
+from lswm_kernels.recurrence.backends.cuda.layouts import TF32
 from tests.harness.cuda_compile import compile_for, mix
 from tests.harness.targets import A100, B200, H100, NVIDIA, RTX_4090, RTX_5090
 from tests.recurrence.cuda_backend.time_loop import time_loop
@@ -12,9 +13,10 @@ from tests.recurrence.problems import GPU_DTYPES
 
 pytestmark = pytest.mark.compile
 
-# (backward, controlled, clipped)
+# (backward, controlled, clipped, and reverses if it is given)
 PLAIN = [(False, False, False), (True, False, False)]
 WITH_OPTIONS = [(False, True, False), (True, True, False), (True, False, True), (True, True, True)]
+WITH_OPTIONS += [(False, False, False, True), (False, True, False, True), (True, True, True, True)]
 
 # Each layout once at least, and each target at the widths that fill it.
 SAMPLE = [
@@ -38,7 +40,7 @@ WIDE = [
     Variant(RTX_4090, bfloat16, 256, 8, 4),
     Variant(RTX_5090, float16, 1280, 8, 80),
 ]
-EVERY = [variant for target in NVIDIA for variant in variants(target, GPU_DTYPES)]
+EVERY = [variant for target in NVIDIA for variant in variants(target, [*GPU_DTYPES, TF32])]
 
 
 def assert_fits(variant, options):
@@ -63,9 +65,12 @@ def assert_weights_stay_on_chip(variant, options, most_spills=0):
     # Tiles and operands are loaded 16 bytes at a time. A grid needs its share of six operands, and
     # the code in which each phase multiplies again has one chunk's operands and tiles.
     wide_loads = sum(at.opcode.startswith("LDG.E.128") for at in loop)
-    operands = 6 * layout.seats * layout.width * layout.dtype.itemsize // (16 * layout.threads)
+    operands = 6 * layout.seats * layout.width * layout.itemsize // (16 * layout.threads)
     again = 2 * (layout.seats // 8 + layout.block_features // 8) if layout.cooperative else 0
-    assert wide_loads == operands * layout.cooperative + again, options
+    defines = dict(variant.sweep(*options).defines)
+    in_l2 = layout.tiles - defines["REGISTER_TILES"] - defines["SHARED_TILES"]
+    assert in_l2 <= 3 * (layout.cooperative and any(options[1:])) or layout.precision == TF32
+    assert wide_loads == operands * layout.cooperative + again + in_l2, options
 
 
 @pytest.mark.parametrize("variant", WIDE, ids="cuda-{}".format)
@@ -76,7 +81,8 @@ def test_a_wide_loop_neither_spills_nor_loads_weights(variant):
 
 
 @pytest.mark.parametrize("target", [A100, H100, RTX_5090], ids=lambda target: f"sm{target.arch}")
-def test_the_gradients_kernel_does_not_spill(target):
+def test_the_kernels_around_a_sweep_do_not_spill(target):
+    assert compile_for(kernels.inputs(float32, bfloat16), target).stack == 0
     assert compile_for(kernels.gradients(2), target).stack == 0
 
 
@@ -89,6 +95,8 @@ def test_every_specialisation_fits_the_device(variant):
         if variant.layout.cooperative or variant.layout.blocks > 4 or variant.layout.seats == 8:
             # In a few of a grid's backwards, ptxas reloads an address or two.
             most_spills = 2 if variant.layout.cooperative and options[0] else 0
+            if variant.precision == TF32 and variant.layout.takes_turns:
+                most_spills = 4
             assert_weights_stay_on_chip(variant, options, most_spills)
 
 

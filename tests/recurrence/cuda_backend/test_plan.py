@@ -110,10 +110,12 @@ def test_every_plan_covers_its_rows_and_fits_its_device(target, dtype, data):
         assert 1 <= chosen.teams <= chosen.jobs and chosen.blocks <= limits.multiprocessors
     else:
         assert chosen.teams == chosen.jobs and (layout.blocks <= 8 or chosen.teams <= clusters)
-    room = kernels.storage(layout, limits, data.draw(st.booleans()), data.draw(st.booleans()))
+    backward, options = data.draw(st.booleans()), data.draw(st.booleans())
+    room = kernels.storage(layout, limits, backward, options)
     assert room.shared_bytes <= limits.shared_memory and room.shared_tiles >= 0
     if dtype != float32 or layout.cooperative:
-        assert room.register_tiles + room.shared_tiles == layout.tiles
+        in_l2 = layout.tiles - room.register_tiles - room.shared_tiles
+        assert 0 <= in_l2 <= 3 * (layout.cooperative and options)
 
 
 @pytest.mark.parametrize("width", [32, 128, 256, 768])

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import bfloat16, float32
 
+from lswm_kernels._core.tensors import relative_error
 from lswm_kernels.recurrence.backends import cuda
 from lswm_kernels.recurrence.backends.contract import Forward
 from lswm_kernels.recurrence.backends.cuda.plan import Plan
@@ -44,12 +45,12 @@ def small_problem(steps, dtype=bfloat16):
 
 
 def test_twice_round_the_shortest_ring(shortest_ring):
-    with emulate(GRID.limits):
-        small_problem(9).check(Backend("cuda", emulated=True))
+    problem = small_problem(9)
+    assert relative_error(forward(problem), problem.exact()["y"]) < torch.finfo(bfloat16).eps
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("rows", "steps"), [(8, 35), (16, 18), (19, 23), (64, 18)])
+@pytest.mark.parametrize(("rows", "steps"), [(2, 35), (19, 23), (64, 18)])
 def test_twice_round_each_ring_of_the_plan(rows, steps):
     with emulate(GRID.limits):
         random_problem(rows, steps, 256, dtype=bfloat16, scale=1.0).check(

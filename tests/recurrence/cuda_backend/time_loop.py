@@ -3,6 +3,7 @@
 from torch import bfloat16, float32
 
 from lswm_kernels.recurrence.backends.cuda import kernels, plan
+from lswm_kernels.recurrence.backends.cuda.layouts import TF32
 from lswm_kernels.runtime import ceil_div
 from tests.harness.cuda_compile import compile_for, mix
 from tests.harness.targets import H100, resident_clusters
@@ -10,9 +11,11 @@ from tests.recurrence.cuda_backend import traces
 from tests.recurrence.cuda_backend.cycle_model import GRID_FENCE, Multiprocessor, l2_bytes
 
 CYCLES_PER_MICROSECOND = 1755
+NAMES = {bfloat16: "bf16", float32: "fp32", TF32: "TF32"}
 CASES = [(bfloat16, 128, 32), (float32, 128, 32), (bfloat16, 256, 16), (bfloat16, 256, 128)]
 CASES += [(bfloat16, 512, 16)]
 CASES += [(bfloat16, 768, 16), (bfloat16, 1024, 16), (bfloat16, 1024, 128), (bfloat16, 2048, 16)]
+CASES += [(TF32, 128, 32), (TF32, 1024, 128)]
 
 
 def time_loop(kernel, target):
@@ -39,7 +42,7 @@ def account(dtype, width, rows):
         cycles += waves * 2 * GRID_FENCE / chosen.ring(plan.MOST_STEPS)[1]
     moved = waves * warps * sum(l2_bytes(at, occupancy) for step in steps for at in step)
     return {
-        "Case": f"{'bf16' if dtype == bfloat16 else 'fp32'}, width {width}, B = {rows}",
+        "Case": f"{NAMES[dtype]}, width {width}, B = {rows}",
         "Teams × blocks": f"{chosen.teams} × {layout.blocks}",
         "Turns": str(chosen.turns),
         "Instructions": " + ".join(str(len(step)) for step in steps),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lswm_kernels.recurrence.backends.cuda import kernels, plan
+from lswm_kernels.recurrence.backends.cuda.layouts import TF32, Precision
 from lswm_kernels.runtime.devices import GpuLimits
 from tests.harness.targets import resident_clusters
 
@@ -13,15 +14,19 @@ from tests.harness.targets import resident_clusters
 @dataclass(frozen=True)
 class Variant:
     target: GpuLimits
-    dtype: torch.dtype
+    precision: Precision
     width: int
     rows: int  # of a job; more than a grid has seats take turns
     multiprocessors: int = 1  # so few that the rows share a team
 
     def __str__(self):
-        dtype = str(self.dtype).removeprefix("torch.")
+        dtype = str(self.precision).removeprefix("torch.")
         name = f"sm{self.target.arch}-{dtype}-width{self.width}-rows{self.rows}"
         return f"{name}-{self.layout.folder}{self.layout.blocks}"
+
+    @property
+    def dtype(self):
+        return torch.float32 if self.precision == TF32 else self.precision
 
     @property
     def limits(self):
@@ -29,16 +34,17 @@ class Variant:
 
     @property
     def plan(self):
-        blocks = plan.cluster_size(self.limits, self.dtype, self.width)
+        blocks = plan.cluster_size(self.limits, self.precision, self.width)
         clusters = resident_clusters(self.limits, blocks) if blocks > 1 else 0
-        return plan.plan(self.limits, self.dtype, self.rows, 1, self.width, clusters)
+        return plan.plan(self.limits, self.precision, self.rows, 1, self.width, clusters)
 
     @property
     def layout(self):
         return self.plan.layout
 
-    def sweep(self, backward, controlled=False, clipped=False):
+    def sweep(self, backward, controlled=False, clipped=False, reverses=False):
         options = {"backward": backward, "controlled": controlled, "clipped": clipped}
+        options["reverses"] = reverses
         return kernels.sweep(self.layout, self.target, **options)
 
 

@@ -112,14 +112,15 @@ class CoupledExchange {
 };
 
 // fp32 operands. They arrive whole, because a vector's scale depends on all of its features. Each
-// block then splits them, a warp to a vector, behind a barrier of its own.
+// block then splits them, a warp to a vector, behind a barrier of its own. With TF32, a band's two
+// columns are the high parts of two operands.
 template <int kOperands>
 class SplitExchange {
   static constexpr int kRun = kWidth < 128 ? kWidth / 32 : 4;  // values that a lane moves at once
   static constexpr int kRuns = kWidth / 32 / kRun;
 
  public:
-  static constexpr int kLoads = kOperands;
+  static constexpr int kLoads = kFp32 ? kOperands : (kOperands + 1) / 2;
   Mailbox<kOperands * kFeatures> mailbox;
 
   LSWM_DEVICE void send(const Place& place, const float (&operands)[kFeatures][kOperands]) {
@@ -147,8 +148,8 @@ class SplitExchange {
     return load_matrices<false>(&parts_[band][column / 2 / kCopies][column % 2][feature]);
   }
 
-  LSWM_DEVICE float scale(const Place& place, int band) const {
-    return load_shared(&scales_[min(band, kOperands - 1)][place.seat]);
+  LSWM_DEVICE float scale(const Place& place, int matrix) const {
+    return load_shared(&scales_[min(matrix, kOperands - 1)][place.seat]);
   }
 
  private:
@@ -164,26 +165,31 @@ class SplitExchange {
 #pragma unroll
       for (float value : runs[i].at) largest = fmaxf(largest, fabsf(value));
     }
-    // Magnitudes are ordered as their bits are.
-    const Splitter splitter(__uint_as_float(warp_max(__float_as_uint(largest))));
+    const Splitter splitter(largest_in_warp(largest));
+    auto& columns = parts_[kFp32 ? operand : operand / 2][seat];
+    const auto run_of = [&](u32 column) {
+      return reinterpret_cast<Parts*>(columns[column]) + lane;
+    };
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       Parts high, low;
       splitter.split(runs[i].at, high, low);
-      store_shared(reinterpret_cast<Parts*>(parts_[operand][seat][0]) + 32 * i + lane, high);
-      store_shared(reinterpret_cast<Parts*>(parts_[operand][seat][1]) + 32 * i + lane, low);
+      store_shared(run_of(kFp32 ? 0 : operand % 2) + 32 * i, high);
+      if (kFp32) store_shared(run_of(1) + 32 * i, low);
+      if (kTf32 && kOperands == 3 && operand == 2)
+        store_shared(run_of(1) + 32 * i, high);  // Wi's u
     }
     if (lane == 0) store_shared(&scales_[operand][seat], splitter.scale());
   }
 
   // The padding moves each row to banks of its own.
   Vector<u32, 1> whole_[kOperands][kSeats][kWidth + 8 * kOctets];
-  f16 parts_[kOperands][kSeats][2][kWidth + 8];
+  f16 parts_[kLoads][kSeats][2][kWidth + 8];
   float scales_[kOperands][4];
 };
 
 template <int kOperands>
-using Exchange = Select<kFp32, SplitExchange<kOperands>,
+using Exchange = Select<kScaled, SplitExchange<kOperands>,
                         Select<kCoupled, CoupledExchange<kOperands>, PairExchange<kOperands>>>;
 
 }  // namespace lswm

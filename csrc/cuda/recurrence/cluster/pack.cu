@@ -20,14 +20,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     return matrices.at(head, matrix, output + kCoupled * source, i / 2 * 8 + lane % 4 * 2 + i % 2);
   };
 
-  float largest = 0.0f;
-  if constexpr (kFp32) {
+  float largest[kMatricesPerBand] = {};
+  if constexpr (kScaled) {
+#pragma unroll
+    for (int source = 0; source < kMatricesPerBand; ++source) {
+      float& own = largest[source];
 #pragma unroll 32
-    for (int i = 0; i < kWidth / 4; ++i) largest = fmaxf(largest, fabsf(weight(0, i)));
-    largest = fmaxf(largest, __shfl_xor_sync(0xffffffffu, largest, 1));
-    largest = fmaxf(largest, __shfl_xor_sync(0xffffffffu, largest, 2));
-    float* scale = row_scale(workspace, head, matrix_at(band), output);
-    store_global_if(lane % 4 == 0, scale, Splitter(largest).scale());
+      for (int i = 0; i < kWidth / 4; ++i) own = fmaxf(own, fabsf(weight(source, i)));
+      own = fmaxf(own, __shfl_xor_sync(0xffffffffu, own, 1));
+      own = fmaxf(own, __shfl_xor_sync(0xffffffffu, own, 2));
+      float* scale =
+          row_scale(workspace, head, matrix_at(band * kMatricesPerBand + source), output);
+      store_global_if(lane % 4 == 0, scale, Splitter(own).scale());
+    }
   }
 
   Tile* tiles = workspace.tiles + head * kTiles * kTeamThreads + 32 * warp + lane;
@@ -35,11 +40,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int k = 0; k < kWidth / 16; ++k) {
     float values[kMatricesPerBand][4];
 #pragma unroll
-    for (int i = 0; i < 4 * kMatricesPerBand; ++i)
-      values[i / 4][i % 4] = weight(i / 4, 4 * k + i % 4);
+    for (int i = 0; i < 4 * kMatricesPerBand; ++i) {
+      const float value = weight(i / 4, 4 * k + i % 4);
+      values[i / 4][i % 4] = kTf32 ? Splitter(largest[i / 4]).scaled(value) : value;
+    }
     Packed<Half, 4> upper, lower;
     if constexpr (kFp32) {
-      Splitter(largest).split(values[0], upper, lower);
+      Splitter(largest[0]).split(values[0], upper, lower);
     } else {
       upper = upper.from(values[0]);
       lower = lower.from(values[kMatricesPerBand - 1]);

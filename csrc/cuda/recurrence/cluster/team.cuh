@@ -29,7 +29,7 @@ class Team {
                        : feature_of(thread() / 32, own_octet(), threadIdx.x % 32 / 4)),
         shared_(shared),
         weights_(workspace, place.head, thread()) {
-    if constexpr (kFp32) {
+    if constexpr (kScaled) {
 #pragma unroll
       for (int m = 0; m < kMatrices; ++m) {
         LSWM_EACH_FEATURE(j) {
@@ -98,13 +98,10 @@ class Team {
           return kChains == 1 ? of_chain(0) : of_chain(0) + of_chain(kChains - 1);
         };
         const Matrix matrix = matrix_at(kFirstPosition<kPhase> + i);
-        if constexpr (kFp32) {
-          // Low by low is below fp32's precision.
-          const float scaled = total(0) + (total(1) + total(2));
-          products[j][matrix] = scaled * scales_[j][matrix] * source.scale(place, band);
-        } else {
-          products[j][matrix] = total(i % 2 ? 3 : 0);
-        }
+        // Low by low is below fp32's precision.
+        float product = kFp32 ? total(0) + (total(1) + total(2)) : total(i % 2 ? 3 : 0);
+        if constexpr (kScaled) product = product * scales_[j][matrix] * source.scale(place, i);
+        products[j][matrix] = product;
       }
     }
   }

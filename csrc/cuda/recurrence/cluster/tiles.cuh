@@ -4,7 +4,7 @@
 // rows from two sources, and each row of the batch takes two of the product's eight columns. So a
 // lane receives a 2 × 2 block of sums for one feature of one row:
 //
-//   16-bit   two matrices by their two operands; the diagonal holds both products
+//   16-bit   also TF32: two matrices by their two operands; the diagonal holds both products
 //   fp32     a matrix's high and low f16 part by its operand's; the four add up to the product
 //
 // That wastes half of each product, but leaves all of a feature's sums in one lane. A team of eight
@@ -15,12 +15,14 @@
 #pragma once
 
 #include "cuda/recurrence/settings.cuh"
+#include "cuda/recurrence/splitter.cuh"
 
 namespace lswm {
 
 constexpr int kOctets = OCTETS;  // per warp; two take its even and its odd features
 constexpr bool kCoupled = COUPLED;
-using Half = Select<kFp32, f16, Element>;
+constexpr bool kScaled = kFp32 || kTf32;
+using Half = Select<kScaled, f16, Element>;
 
 constexpr int kMatricesPerBand = kFp32 ? 1 : 2;
 constexpr int kBands = kMatrices / kMatricesPerBand;
@@ -35,36 +37,9 @@ LSWM_DEVICE constexpr int tile_index(int k, int band, int octet) {
 LSWM_DEVICE int feature_of(int warp, int octet, int g) { return (warp * 8 + g) * kOctets + octet; }
 LSWM_DEVICE int coupled_feature_of(int warp, int g) { return warp / 2 * 16 + 2 * g; }
 
-// In fp32, what to multiply the f16 parts of one row of a matrix by.
+// If kScaled, what to multiply the f16 parts of one row of a matrix by.
 LSWM_DEVICE float* row_scale(const Workspace& workspace, i64 head, int matrix, int feature) {
   return workspace.scales + (head * kMatrices + matrix) * kWidth + feature;
 }
-
-// Splits a vector into high + low parts in f16, after a power of two has brought its largest value
-// into [2¹⁴, 2¹⁵). Each value is then right to 2⁻²² of itself or 2⁻³⁹ of the largest, however large
-// or small the vector is.
-class Splitter {
- public:
-  LSWM_DEVICE explicit Splitter(float largest_magnitude)
-      : exponent_(max(__float_as_uint(largest_magnitude) >> 23, 15u) - 14) {}
-
-  // What to multiply the parts by, to get the values back.
-  LSWM_DEVICE float scale() const { return __uint_as_float(exponent_ << 23); }
-
-  template <class T, int N>
-  LSWM_DEVICE void split(const float* values, Packed<T, N>& high, Packed<T, N>& low) const {
-    const float inverse = __uint_as_float((254 - exponent_) << 23);
-    float rest[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) rest[i] = values[i] * inverse;
-    high = Packed<T, N>::from(rest);
-#pragma unroll
-    for (int i = 0; i < N; ++i) rest[i] -= high[i];
-    low = Packed<T, N>::from(rest);
-  }
-
- private:
-  u32 exponent_;  // the scale's, biased; it and its inverse are normal floats
-};
 
 }  // namespace lswm

@@ -7,8 +7,8 @@ using namespace lswm;
 
 template <Phase kPhase>
 LSWM_DEVICE void pack(const Matrices& matrices, const Workspace& workspace, u32 index) {
-  constexpr int kPerLoad = 16 / sizeof(Element);
-  using Loaded = Packed<Element, kPerLoad>;
+  constexpr int kPerLoad = 16 / sizeof(Operand);
+  using Loaded = Packed<Operand, kPerLoad>;
   const Share<kPhase> share;
   const int lane = threadIdx.x % 32, down = index % kTilesDown;
   const int block = index / kTilesDown % kTeamBlocks;
@@ -16,15 +16,36 @@ LSWM_DEVICE void pack(const Matrices& matrices, const Workspace& workspace, u32 
   const Matrix matrix = matrix_at(kFirstPosition<kPhase> + share.matrix);
   Tile* tiles = workspace.tiles + head * kTiles * kTeamThreads + block * THREADS + threadIdx.x;
 
+  // The i-th weight that meets this lane's 16 bytes of the n-th chunk.
+  const auto weight = [&](int within_tile, int n, int i) {
+    const int output = block * kBlockFeatures + 16 * down + within_tile;
+    const int input = (share.first_chunk + n) * kChunkFeatures + feature_loaded(lane % 4, i);
+    return matrices.at(head, matrix, output, input);
+  };
+
+  float largest = 0.0f;
+  if constexpr (kTf32) {
+#pragma unroll 2
+    for (int n = 0; n < share.kOwnChunks; ++n) {
+#pragma unroll
+      for (int i = 0; i < 2 * kPerLoad; ++i) {
+        largest = fmaxf(largest, fabsf(weight(lane / 4 + i / kPerLoad * 8, n, i % kPerLoad)));
+      }
+    }
+    largest = largest_in_warp(largest);
+    float* scale = weight_scales(workspace, head, block) + kPhase * kTilesDown + down;
+    store_global_if(lane == 0, scale, Splitter(largest).scale());
+  }
+
 #pragma unroll 2
   for (int n = 0; n < share.kOwnChunks; ++n) {
-    // The weights that meet this lane's 16 bytes of the operand, in rows g and g + 8 of the tile.
     const auto row = [&](int within_tile) {
-      const int output = block * kBlockFeatures + 16 * down + within_tile;
-      const int input = (share.first_chunk + n) * kChunkFeatures + lane % 4 * kPerLoad;
       float values[kPerLoad];
 #pragma unroll
-      for (int i = 0; i < kPerLoad; ++i) values[i] = matrices.at(head, matrix, output, input + i);
+      for (int i = 0; i < kPerLoad; ++i) {
+        const float value = weight(within_tile, n, i);
+        values[i] = kTf32 ? Splitter(largest).scaled(value) : value;
+      }
       return Loaded::from(values);
     };
     const Loaded upper = row(lane / 4), lower = row(lane / 4 + 8);

@@ -42,12 +42,20 @@
 namespace lswm {
 
 // A buffer is [4 operands, chunks, seats, words of a chunk], so what a warp loads is contiguous.
+// With TF32, [4 operands, blocks, seats] scales follow, and room for a warp to load past their end.
 constexpr u32 kChunkWords = 16, kFeaturesPerWord = kChunkFeatures / kChunkWords;
-constexpr u32 kOperandWords = kChunks * kSeats * kChunkWords, kBufferWords = 4 * kOperandWords;
+constexpr u32 kOperandWords = kChunks * kSeats * kChunkWords;
+constexpr u32 kScaleWords = kTeamBlocks * kSeats;
+constexpr u32 kBufferWords = 4 * kOperandWords + kTf32 * (4 * kScaleWords + 32);
 
 LSWM_DEVICE u32 word_of(u32 seat, u32 feature) {
   const u32 chunk = feature / kChunkFeatures;
-  return (chunk * kSeats + seat) * kChunkWords + feature % kChunkFeatures / kFeaturesPerWord;
+  return (chunk * kSeats + seat) * kChunkWords +
+         place_in_chunk(feature % kChunkFeatures) / kFeaturesPerWord;
+}
+
+LSWM_DEVICE u32 scale_word_of(u32 operand, u32 block, u32 seat) {
+  return 4 * kOperandWords + operand * kScaleWords + block * kSeats + seat;
 }
 
 LSWM_DEVICE u32 teams_first_word(const Sizes& sizes) {
@@ -62,6 +70,7 @@ class Ring {
       : sizes_(sizes),
         data_(workspace.rings),
         own_word_(held_in_register(first_word_of(place, sizes))),
+        own_scale_word_(kTf32 ? held_in_register(scale_word_for(place, sizes)) : kNoWord),
         polled_word_(held_in_register(polled_word_of(sizes))),
         current_(-turns_of(sizes)),
         steps_to_fence_(sizes.steps_per_fence) {}
@@ -74,7 +83,10 @@ class Ring {
 
   // Operand 0 goes last, since that is the one which `await_senders` polls.
   template <Phase kPhase>
-  LSWM_DEVICE void send(const Sent<kPhase>& operands) {
+  LSWM_DEVICE void send(const Sent<kPhase>& given) {
+    Sent<kPhase> operands;
+    memcpy(operands, given, sizeof operands);
+    if constexpr (kTf32) scale_and_send_scales<kPhase>(operands[0]);
     u32* first = at(index_of(own_word_, turns_of(sizes_)));
 #pragma unroll
     for (int i = (kOperandsIn<kPhase> - 1) / kStride * kStride; i >= 0; i -= kStride) {
@@ -91,6 +103,7 @@ class Ring {
     for (int i = 0; i < kOperandsIn<kPhase>; i += kStride) {
       store_relaxed_if(writes<kPhase>(i), first + i * kOperandWords, kEmptyWord);
     }
+    if constexpr (kTf32) store_scale<kPhase>(-2 * turns_of(sizes_), kEmptyWord);
   }
 
   LSWM_DEVICE void begin_step() {
@@ -117,10 +130,45 @@ class Ring {
   LSWM_DEVICE static bool is_odd() { return kSharesWords && threadIdx.x % 2; }
 
   // Each seat that `OperandLoads` reads must be written, even if it has no row.
+  LSWM_DEVICE static bool is_read(const Place& place, const Sizes& sizes) {
+    return place.seat < kSeats && place.seat % 8 < sizes.rows_per_turn;
+  }
+
   LSWM_DEVICE static u32 first_word_of(const Place& place, const Sizes& sizes) {
-    const bool is_read = place.seat < kSeats && place.seat % 8 < sizes.rows_per_turn;
     const u32 word = word_of(place.seat, place.feature) + is_odd() * kOperandWords;
-    return is_read ? teams_first_word(sizes) + word : kNoWord;
+    return is_read(place, sizes) ? teams_first_word(sizes) + word : kNoWord;
+  }
+
+  // A seat's i-th thread stores the scale of operand i. A scale is a power of two, never a NaN.
+  LSWM_DEVICE static u32 own_operand() { return threadIdx.x % kBlockFeatures; }
+  LSWM_DEVICE static u32 scale_word_for(const Place& place, const Sizes& sizes) {
+    const u32 word = scale_word_of(own_operand(), blockIdx.x % kTeamBlocks, place.seat);
+    return is_read(place, sizes) ? teams_first_word(sizes) + word : kNoWord;
+  }
+
+  template <Phase kPhase>
+  LSWM_DEVICE void store_scale(int ahead, u32 word) const {
+    const bool stores = own_scale_word_ != kNoWord && own_operand() < kOperandsIn<kPhase>;
+    store_relaxed_if(stores, at(index_of(own_scale_word_, ahead)), word);
+  }
+
+  template <Phase kPhase>
+  LSWM_DEVICE void scale_and_send_scales(float (&operands)[kOperandsIn<kPhase>]) const {
+    static_assert(!kTf32 || kFeatures == 1);
+    const bool second_seat = kBlockFeatures == 16 && threadIdx.x % 32 >= 16;  // of the warp
+    float own_scale = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kOperandsIn<kPhase>; ++i) {
+      float largest = largest_in_warp(second_seat ? 0.0f : operands[i]);
+      if constexpr (kBlockFeatures == 16) {
+        const float of_second = largest_in_warp(second_seat ? operands[i] : 0.0f);
+        largest = second_seat ? of_second : largest;
+      }
+      const Splitter splitter(largest);
+      operands[i] = splitter.scaled(operands[i]);
+      own_scale = i == 0 || own_operand() == i ? splitter.scale() : own_scale;
+    }
+    store_scale<kPhase>(turns_of(sizes_), __float_as_uint(own_scale));
   }
 
   template <Phase kPhase>
@@ -133,10 +181,10 @@ class Ring {
     if constexpr (kFp32) {
       return __float_as_uint(operands[0][i]);
     } else if constexpr (!kSharesWords) {
-      return round_pair<Element>(operands[0][i], operands[kFeatures - 1][i]);
+      return round_pair<Operand>(operands[0][i], operands[kFeatures - 1][i]);
     } else {
       const int next = min(i + 1, kOperandsIn<kPhase> - 1);
-      const u32 own = round_pair<Element>(operands[0][i], operands[0][next]);
+      const u32 own = round_pair<Operand>(operands[0][i], operands[0][next]);
       return __byte_perm(own, __shfl_xor_sync(~0u, own, 1), is_odd() ? 0x3276 : 0x5410);
     }
   }
@@ -151,7 +199,7 @@ class Ring {
 
   const Sizes& sizes_;
   u32* data_;
-  u32 own_word_, polled_word_;
+  u32 own_word_, own_scale_word_, polled_word_;
   u32 current_;  // counts buffers; each `send` fills the one that lies a phase ahead
   int steps_to_fence_;
 };

@@ -22,12 +22,22 @@ static_assert(THREADS == kBlockThreads && kSeats * kThreadsPerSeat <= THREADS);
 constexpr bool kWorksWhileWaiting = !kTakesTurns && !(kBackward && CONTROLLED);
 
 // sums += weights · operands, for one chunk: two tiles, and 16 bytes of operand a lane.
-LSWM_DEVICE void multiply_chunk(float (&sums)[4], const Tile (&tiles)[2], Columns operand) {
-  if constexpr (!kFp32) {
+LSWM_DEVICE void multiply_chunk(float (&sums)[4], const Tile (&tiles)[2], const Factors& factors) {
+  const Columns& operand = factors.columns;
+  const auto multiply_half = [&](float (&to)[4], int half) {
+    mma<Operand>(to, tiles[half], operand.at[2 * half], operand.at[2 * half + 1]);
+  };
+  if constexpr (kTf32) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      mma<Element>(sums, tiles[half], operand.at[2 * half], operand.at[2 * half + 1]);
+    for (int block = 0; block < kScalesPerChunk; ++block) {
+      float scaled[4] = {};
+      multiply_half(scaled, block);
+      if (kScalesPerChunk == 1) multiply_half(scaled, 1);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += scaled[i] * factors.scales[block][i % 2];
     }
+  } else if constexpr (!kFp32) {
+    multiply_half(sums, 0), multiply_half(sums, 1);
   } else {
     // Three TF32 products give fp32's accuracy, if the long sum is made outside the tensor cores,
     // which truncate (Ootomo and Yokota, arXiv 2203.03341). The small terms go first.
@@ -66,7 +76,12 @@ class Team {
         operands_(sizes),
         partial_sums_(shared.partial_sums, place),
         workspace_(workspace),
-        sizes_(sizes) {}
+        sizes_(sizes) {
+    if constexpr (kTf32) {
+      const float* scales = weight_scales(workspace, place.head, blockIdx.x % kTeamBlocks);
+      weight_scale_ = load_global(scales + threadIdx.x % (2 * kTilesDown));
+    }
+  }
 
   template <Phase kPhase>
   LSWM_DEVICE void send(const Sent<kPhase>& operands) {
@@ -89,34 +104,36 @@ class Team {
                             Meanwhile meanwhile) {
     using Share = Share<kPhase>;
     if (kWorksWhileWaiting) meanwhile();
-    OperandLoads::Sources sources{operands_.source<kPhase>(ring_)};
+    const Source source = operands_.source<kPhase>(ring_);
     if constexpr (kTakesTurns) {
       ring_.await_senders(1, glanced_);
     } else {
       ring_.await_senders(0);
     }
-    operands_.start<kPhase>(sources.own);
+    operands_.start<kPhase>(source);
     // The next turn's loads are made to wait for what was parked. ptxas would give both one
     // scoreboard, and the cell would then wait for operands that it does not need.
     const u32 zero = carried.digest() & u32(sizes_.turns >> 32);
-    sources.next = operands_.next_source<kPhase>(ring_, now.turn + 1 == turns_of(sizes_), zero);
+    const Source next =
+        operands_.next_source<kPhase>(ring_, now.turn + 1 == turns_of(sizes_), zero);
     WarpSums sums = {};
 #pragma unroll
     for (int n = 0; n < Share::kOwnChunks; ++n) {
       // While the first operands arrive; with turns, once what was parked has.
       if (!kWorksWhileWaiting && n == (kTakesTurns ? Share::kOwnChunks / 2 : 0)) meanwhile();
       add_chunk<kPhase>(
-          sums, n, [&](int i) { return weights_.tile(i); }, [&](int i) { return operands_[i]; });
+          sums, n, [&](int i) { return weights_.tile(i); },
+          [&](int i) { return operands_.take(i); });
 #pragma unroll
       for (int across = 0; across < kTilesAcross; ++across) {
-        operands_.replace<kPhase>(n * kTilesAcross + across, sources);
+        operands_.replace<kPhase>(n * kTilesAcross + across, source, next);
       }
       // Never true. A branch keeps the compiler from splitting many chunks at once, and spilling.
       if (kFp32 && n % 2 && int(sizes_.turns) == -n) __trap();
     }
     if (kTakesTurns) glanced_ = ring_.glance(2);
     ring_.empty_last_steps_words<kPhase>();
-    partial_sums_.store(sums);
+    hand_over<kPhase>(sums);
     if (any_nan(sums)) multiply_again<kPhase>(now);
     __syncthreads();  // every warp's partial sums are in place
     partial_sums_.add_up<kPhase>(products);
@@ -132,7 +149,7 @@ class Team {
   // For the warp's n-th chunk. The two functions give its tiles and its loads by their indices.
   template <Phase kPhase, class TileAt, class LoadAt>
   LSWM_DEVICE static void add_chunk(WarpSums& sums, int n, TileAt tile_at, LoadAt load_at) {
-    Columns columns[kTilesAcross];
+    Factors columns[kTilesAcross];
 #pragma unroll
     for (int i = 0; i < kTilesAcross; ++i) columns[i] = load_at(n * kTilesAcross + i);
 #pragma unroll
@@ -155,7 +172,6 @@ class Team {
   // A loop cannot index registers, so this takes the weights from L2.
   template <Phase kPhase>
   LSWM_DEVICE void multiply_again(Moment now) const {
-    const u32* source = operands_.source<kPhase>(ring_);
     const u32 zero = fresh_zero(now, sizes_);
     const Tile* tiles = OwnWeights::in_l2(workspace_, place.head + zero, thread() + zero);
     WarpSums sums = {};
@@ -163,7 +179,18 @@ class Team {
     for (int n = 0; n < Share<kPhase>::kOwnChunks + zero; ++n) {
       add_chunk<kPhase>(
           sums, n, [&](int i) { return load_global(tiles + i * kTeamThreads); },
-          [&](int i) { return OperandLoads::await(i, source); });
+          [&](int i) { return operands_.await<kPhase>(i, ring_, zero); });
+    }
+    hand_over<kPhase>(sums);
+  }
+
+  template <Phase kPhase>
+  LSWM_DEVICE void hand_over(WarpSums& sums) const {
+#pragma unroll
+    for (int down = 0; down < kTilesDown * kTf32; ++down) {
+      const float scale = __shfl_sync(~0u, weight_scale_, kPhase * kTilesDown + down);
+#pragma unroll
+      for (int i = 0; i < 4 * kTilesAcross; ++i) sums[down][i / 4][i % 4] *= scale;
     }
     partial_sums_.store(sums);
   }
@@ -175,6 +202,7 @@ class Team {
   const Workspace& workspace_;
   const Sizes& sizes_;
   u32 glanced_;
+  float weight_scale_;  // with TF32; the warp's first lanes have one each
 };
 
 }  // namespace lswm

@@ -8,9 +8,13 @@
 // A lane loads 16 adjacent bytes of an operand, so a warp loads a chunk of 64 bytes from each of
 // eight rows. A chunk is as deep as two tiles. The order of a sum is free, so the weights are
 // packed in the order in which the operands arrive.
+//
+// With TF32, no block knows a whole operand's size in time. So each scales its own features of each
+// row, and sends that scale along. A tile then must not mix two blocks' features.
 #pragma once
 
 #include "cuda/recurrence/settings.cuh"
+#include "cuda/recurrence/splitter.cuh"
 
 namespace lswm {
 
@@ -20,9 +24,24 @@ constexpr int kTilesDown = kBlockFeatures / 16;
 constexpr int kTeamBlocks = kWidth / kBlockFeatures;
 constexpr int kTeamThreads = kTeamBlocks * kBlockThreads;
 
-constexpr int kChunkFeatures = 64 / sizeof(Element);
+using Operand = Select<kTf32, f16, Element>;
+constexpr int kChunkFeatures = 64 / sizeof(Operand);
 constexpr int kChunks = kWidth / kChunkFeatures;
 static_assert(kChunks % 4 == 0 && kWidth % kBlockFeatures == 0);
+
+// Which of a chunk's features is the i-th that lane (g, c) loads, and where a feature lies.
+LSWM_DEVICE constexpr u32 feature_loaded(u32 c, u32 i) {
+  return kTf32 ? i / 4 * 16 + c * 4 + i % 4 : c * (kChunkFeatures / 4) + i;
+}
+LSWM_DEVICE constexpr u32 place_in_chunk(u32 feature) {
+  return kTf32 ? feature % 16 / 4 * 8 + feature / 16 * 4 + feature % 4 : feature;
+}
+
+// With TF32, the scales of one warp's weights: one for each phase and each 16 output features.
+LSWM_DEVICE float* weight_scales(const Workspace& workspace, i64 head, u32 block) {
+  return workspace.scales +
+         ((head * kTeamBlocks + block) * kWarps + threadIdx.x / 32) * 2 * kTilesDown;
+}
 
 // A warp's share of a phase.
 template <Phase kPhase>

@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 
 from lswm_kernels.recurrence.backends import trial
-from lswm_kernels.recurrence.backends.contract import SAVED_FIELDS, Backward, Forward, Gradients
+from lswm_kernels.recurrence.backends.contract import (
+    SAVED_FIELDS,
+    Backward,
+    Forward,
+    Gradients,
+    allows_tf32,
+)
 from lswm_kernels.recurrence.backends.contract import Sizes as CallSizes
-from lswm_kernels.recurrence.backends.cuda import kernels, plan
+from lswm_kernels.recurrence.backends.cuda import inputs, kernels, plan
 from lswm_kernels.recurrence.backends.cuda.arguments import (
     BackwardCall,
     ForwardCall,
@@ -18,8 +24,11 @@ from lswm_kernels.recurrence.backends.cuda.arguments import (
     Sizes,
     Strides,
     Workspace,
+    control_words,
+    reversal_of,
+    sequence,
 )
-from lswm_kernels.recurrence.backends.cuda.layouts import GridLayout
+from lswm_kernels.recurrence.backends.cuda.layouts import TF32, GridLayout, Precision
 from lswm_kernels.recurrence.backends.tape import Tape
 from lswm_kernels.runtime import ceil_div, cuda, devices, self_test
 from lswm_kernels.runtime.devices import GpuLimits
@@ -33,20 +42,23 @@ def unsupported(device: torch.device, dtype: torch.dtype, width: int) -> str | N
         return reason
     if dtype not in cuda.ELEMENTS:
         return f"it takes float32, bfloat16 and float16, not {dtype}"
-    limits = _share(device, dtype, width)
-    if not _holds(limits, device, dtype, width):
+    precision = _precision(dtype)
+    limits = _share(device, precision, width)
+    if not _holds(limits, device, precision, width):
         condition = "" if limits.cooperative else "without cooperative launches, "
         return (
-            f"{condition}{limits.multiprocessors} SMs hold the weights of {dtype} heads up to "
-            f'width {plan.widest(limits, dtype)}, not {width}; use more heads, or backend="triton"'
+            f"{condition}{limits.multiprocessors} SMs hold the weights of {precision} heads up to "
+            f"width {plan.widest(limits, precision)}, not {width}; "
+            'use more heads, or backend="triton"'
         )
     return None
 
 
 def concurrent_rows(device: torch.device, dtype: torch.dtype, heads: int, width: int) -> int:
-    limits = _share(device, dtype, width)
+    precision = _precision(dtype)
+    limits = _share(device, precision, width)
     return plan.concurrent_rows(
-        limits, dtype, heads, width, _clusters(limits, device, dtype, width)
+        limits, precision, heads, width, _clusters(limits, device, precision, width)
     )
 
 
@@ -57,22 +69,29 @@ def plans(call: Forward | Backward) -> dict[str, plan.Plan]:
             f"the CUDA kernels take up to {plan.MOST_STEPS:,} steps a call, not {steps:,}; "
             "pass the state from one call to the next"
         )
-    limits = _share(like.device, like.dtype, width)
-    clusters = _clusters(limits, like.device, like.dtype, width)
-    return plan.ranked_plans(limits, like.dtype, rows, heads, width, clusters)
+    precision = _precision(like.dtype)
+    limits = _share(like.device, precision, width)
+    clusters = _clusters(limits, like.device, precision, width)
+    return plan.ranked_plans(limits, precision, rows, heads, width, clusters)
 
 
-def _share(device: torch.device, dtype: torch.dtype, width: int) -> GpuLimits:
-    return devices.share_of(device, lambda limits: _holds(limits, device, dtype, width))
+def _precision(dtype: torch.dtype) -> Precision:
+    return TF32 if allows_tf32(dtype) else dtype
 
 
-def _holds(limits: GpuLimits, device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    return width <= plan.widest(limits, dtype) or _clusters(limits, device, dtype, width) > 0
+def _share(device: torch.device, precision: Precision, width: int) -> GpuLimits:
+    return devices.share_of(device, lambda limits: _holds(limits, device, precision, width))
 
 
-def _clusters(limits: GpuLimits, device: torch.device, dtype: torch.dtype, width: int) -> int:
+def _holds(limits: GpuLimits, device: torch.device, precision: Precision, width: int) -> bool:
+    return (
+        width <= plan.widest(limits, precision) or _clusters(limits, device, precision, width) > 0
+    )
+
+
+def _clusters(limits: GpuLimits, device: torch.device, precision: Precision, width: int) -> int:
     """How many of this head's clusters run at once within `limits`; 0 if it takes none."""
-    blocks = plan.cluster_size(limits, dtype, width)
+    blocks = plan.cluster_size(limits, precision, width)
     if blocks == 1:
         return 0
     return min(cuda.resident_clusters(blocks, device), limits.multiprocessors // blocks)
@@ -80,15 +99,21 @@ def _clusters(limits: GpuLimits, device: torch.device, dtype: torch.dtype, width
 
 def forward(call: Forward, chosen: plan.Plan | None = None) -> Tensor:
     chosen, sizes, kernel = _prepared(call, chosen)
+    if inputs.are_needed(call):
+        inputs.require(call, call.x)
+        x = sequence(swept := inputs.prepare(call), swept.stride(2))
+    else:
+        x = _in_whole_words(call.x, sizes.width)
     arguments = ForwardCall(
         sizes,
         _packed(call.weight, chosen, sizes, transposed=False),
         call.bias,
+        call.output_gain,
         call.state,
-        control=_control_words(call.control),
-        x=_in_whole_words(call.x, sizes.width),
-        y=_sequence(call.y, sizes.width),
-        saved=_sequence(call.saved, SAVED_FIELDS * sizes.width),
+        control=control_words(call.control),
+        x=x,
+        y=sequence(call.y, sizes.width),
+        saved=sequence(call.saved, SAVED_FIELDS * sizes.width),
         last_state=torch.empty_like(call.state),
     )
     _launch(kernel, chosen, arguments)
@@ -98,6 +123,10 @@ def forward(call: Forward, chosen: plan.Plan | None = None) -> Tensor:
 def backward(call: Backward, chosen: plan.Plan | None = None) -> Gradients:
     chosen, sizes, kernel = _prepared(call, chosen)
     rows, steps, heads, width, *_ = sizes
+    swept = None
+    if call.dx is not None and inputs.are_needed(call):
+        inputs.require(call, call.dx)
+        swept = inputs.empty_swept(call)
     planes = tape = None  # [plane, head, row and step, feature]
     if call.parameter_gradients and kernels.fuses_gradients(chosen.layout):
         # A step's six deltas lie together, at offsets that the kernel knows when it is compiled.
@@ -110,17 +139,20 @@ def backward(call: Backward, chosen: plan.Plan | None = None) -> Gradients:
     arguments = BackwardCall(
         sizes,
         _packed(call.weight, chosen, sizes, transposed=True),
+        output_gain=call.output_gain,
         first_state=call.state,
         last_gradient=call.dstate,
-        control=_control_words(call.control),
-        saved=_sequence(call.saved, SAVED_FIELDS * width),
+        control=control_words(call.control),
+        saved=sequence(call.saved, SAVED_FIELDS * width),
         dy=_in_whole_words(call.dy, width),
-        dx=_sequence(call.dx, width),
+        dx=sequence(call.dx, width) if swept is None else sequence(swept, swept.stride(2)),
         tape=_first_plane(planes, steps),
         plane_stride=0 if planes is None else planes.stride(0) * planes.itemsize,
         first_gradient=torch.empty_like(call.dstate),
     )
     _launch(kernel, chosen, arguments, call.clip_limit)
+    if swept is not None:
+        inputs.finish(call, swept)
     if planes is None:
         return Gradients(arguments.first_gradient)
     sums = _fused_gradients(call, arguments) if tape is None else tape.gradients(call)
@@ -152,6 +184,7 @@ def _prepared(
         backward=isinstance(call, Backward),
         controlled=call.control is not None,
         clipped=isinstance(call, Backward) and call.grad_clip is not None,
+        reverses=call.reversed_heads > 0,
     )
     fused = isinstance(call, Backward) and kernels.fuses_gradients(layout)
     corners = ceil_div(call.sizes.width, kernels.CORNER) if fused else None  # of gradients.cu
@@ -162,7 +195,7 @@ def _prepared(
         lambda: _trial(chosen, kernel, weight_dtype, corners, device),
     )
     shares = chosen.rows_per_turn, chosen.turns, 0, *chosen.ring(call.sizes.steps)
-    return chosen, Sizes(*call.sizes, *shares), kernel
+    return chosen, Sizes(*call.sizes, *shares, reversal_of(call)), kernel
 
 
 def _trial(
@@ -185,6 +218,9 @@ def _trial(
         weight,
         controlled=bool(options["CONTROLLED"]),
         clipped=bool(options["CLIPPED"]),
+        tf32=layout.precision == TF32,
+        gains=True,
+        reverses=bool(options["REVERSES"]),
     )
     sizes = CallSizes(small.rows_per_job + 1, steps, heads, width)
     sweep: Any = backward if form.backward else forward
@@ -232,28 +268,17 @@ def _fused_gradients(call: Backward, sweep: BackwardCall) -> tuple[Tensor, ...]:
     return arguments.dweight.sum(0), arguments.dbias.sum(0)
 
 
-def _sequence(tensor: Tensor | None, head_stride: int) -> Sequence:
-    if tensor is None:
-        return Sequence()
-    size, strides = tensor.itemsize, tensor.stride()
-    return Sequence(tensor, Strides(strides[0] * size, strides[1] * size, head_stride * size))
-
-
-def _control_words(control: Tensor | None) -> Sequence:
-    return _sequence(None if control is None else control.int().contiguous(), 0)
-
-
 def _in_whole_words(tensor: Tensor | None, width: int) -> Sequence:
     """x or dy, copied if a pair of features could straddle what the kernel fetches at once."""
     if tensor is None:
         return Sequence()
     size, (row_stride, step_stride, _) = tensor.itemsize, tensor.stride()
     if size == 4 or not (tensor.data_ptr() // size | row_stride | step_stride | width) & 1:
-        return _sequence(tensor, width)
+        return sequence(tensor, width)
     by_head = tensor.unflatten(2, (-1, width))
     padded = tensor.new_zeros(*by_head.shape[:3], width + width % 2)
     padded[..., :width] = by_head
-    return _sequence(padded, padded.stride(2))
+    return sequence(padded, padded.stride(2))
 
 
 def _first_plane(planes: Tensor | None, steps: int) -> Sequence:

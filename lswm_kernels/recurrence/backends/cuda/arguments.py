@@ -4,6 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lswm_kernels.recurrence.backends.contract import Backward, Forward
+
+
+class Reversal(NamedTuple):
+    first_head: int
+    lengths: Tensor | None
+
 
 class Sizes(NamedTuple):
     rows: int
@@ -15,6 +22,7 @@ class Sizes(NamedTuple):
     first_job: int
     ring_buffers: int
     steps_per_fence: int
+    reversal: Reversal
 
 
 class Strides(NamedTuple):
@@ -48,6 +56,7 @@ class ForwardCall(NamedTuple):
     sizes: Sizes
     workspace: Workspace
     bias: Tensor
+    output_gain: Tensor | None
     first_state: Tensor
     control: Sequence
     x: Sequence
@@ -59,6 +68,7 @@ class ForwardCall(NamedTuple):
 class BackwardCall(NamedTuple):
     sizes: Sizes
     workspace: Workspace
+    output_gain: Tensor | None
     first_state: Tensor
     last_gradient: Tensor
     control: Sequence
@@ -83,3 +93,34 @@ class GradientsCall(NamedTuple):
     plane_stride: int
     dweight: Tensor
     dbias: Tensor
+
+
+class InputsCall(NamedTuple):
+    rows: int
+    steps: int
+    heads: int
+    width: int
+    x_heads: int
+    lanes: int
+    in_fours: int
+    reversal: Reversal
+    input_scale: Tensor | None
+    control: Sequence
+    x: Sequence
+    swept: Sequence
+    dx: Sequence
+
+
+def reversal_of(call: Forward | Backward) -> Reversal:
+    return Reversal(call.sizes.heads - call.reversed_heads, call.lengths)
+
+
+def sequence(tensor: Tensor | None, head_stride: int) -> Sequence:
+    if tensor is None:
+        return Sequence()
+    size, strides = tensor.itemsize, tensor.stride()
+    return Sequence(tensor, Strides(strides[0] * size, strides[1] * size, head_stride * size))
+
+
+def control_words(control: Tensor | None) -> Sequence:
+    return sequence(None if control is None else control.int().contiguous(), 0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from lswm_kernels.recurrence.backends.contract import SAVED_FIELDS
-from lswm_kernels.recurrence.backends.cuda.layouts import Defines, GridLayout, Layout
+from lswm_kernels.recurrence.backends.cuda.layouts import TF32, Defines, GridLayout, Layout
 from lswm_kernels.runtime.cuda import ELEMENTS, Kernel
 from lswm_kernels.runtime.devices import GpuLimits
 
@@ -49,8 +49,8 @@ def storage(layout: Layout, limits: GpuLimits, backward: bool, options: bool) ->
 
 
 def holds_all_weights(layout: Layout, limits: GpuLimits) -> bool:
-    """Even in the sweep that needs the most room: a backward with every option."""
-    room = storage(layout, limits, backward=True, options=True)
+    """Even in the sweep that needs the most room: a backward, on a cluster with every option."""
+    room = storage(layout, limits, backward=True, options=not layout.cooperative)
     return room.register_tiles > 0 and room.register_tiles + room.shared_tiles == layout.tiles
 
 
@@ -70,11 +70,17 @@ def pack(layout: Layout, weight_dtype: torch.dtype) -> Kernel:
 
 @functools.cache
 def sweep(
-    layout: Layout, limits: GpuLimits, *, backward: bool, controlled: bool, clipped: bool = False
+    layout: Layout,
+    limits: GpuLimits,
+    *,
+    backward: bool,
+    controlled: bool,
+    clipped: bool = False,
+    reverses: bool = False,
 ) -> Kernel:
-    if layout.cooperative and (controlled or clipped):  # an unused option costs a grid little
-        controlled, clipped = True, backward
-    room = storage(layout, limits, backward, controlled or clipped)
+    if layout.cooperative and (controlled or clipped or reverses):
+        controlled, clipped, reverses = True, backward, True  # an unused one costs a grid little
+    room = storage(layout, limits, backward, controlled or clipped or reverses)
     defines = (
         *_defines(layout),
         *layout.tile_defines,
@@ -89,6 +95,7 @@ def sweep(
         ("BACKWARD", backward),
         ("CONTROLLED", controlled),
         ("CLIPPED", clipped),
+        ("REVERSES", reverses),
         ("TAPES_OPERANDS", not fuses_gradients(layout)),
     )
     name = "backward" if backward else "forward"
@@ -106,19 +113,29 @@ def sweep(
 @functools.cache
 def gradients(corners: int) -> Kernel:
     """For heads of up to `corners` times CORNER features."""
-    defines = ("ELEMENT", ELEMENTS[torch.bfloat16]), ("WIDTH", corners * CORNER)
+    defines = ("ELEMENT", ELEMENTS[torch.bfloat16]), ("WIDTH", corners * CORNER), ("TF32", False)
     planes = 2 * 6 + 5
     shared_bytes = planes * STAGE * (CORNER + 8) * 2
     return Kernel(f"{_SOURCES}/gradients.cu", "lswm_gradients", defines, 256, shared_bytes)
 
 
+@functools.cache
+def inputs(x: torch.dtype, operands: torch.dtype) -> Kernel:
+    defines = ("ELEMENT", ELEMENTS[operands]), ("WIDTH", 0), ("TF32", False), ("INPUT", ELEMENTS[x])
+    return Kernel(f"{_SOURCES}/inputs.cu", "lswm_inputs", defines, 256)
+
+
 def _defines(layout: Layout) -> Defines:
-    return ("ELEMENT", ELEMENTS[layout.dtype]), ("WIDTH", layout.width)
+    return (
+        ("ELEMENT", ELEMENTS[layout.dtype]),
+        ("WIDTH", layout.width),
+        ("TF32", layout.precision == TF32),
+    )
 
 
 def _ring_bytes(layout: Layout, backward: bool, lookahead: int) -> int:
-    """The rings in the kernel's `Shared`, which asserts that the total is right."""
+    """The rings and the gain in the kernel's `Shared`, which asserts that the total is right."""
     own = layout.features * layout.dtype.itemsize
     record_slots = backward * (lookahead + (not layout.cooperative))
     control_and_input, records = 4 + max(own, 4), record_slots * SAVED_FIELDS * own
-    return layout.threads * (lookahead * control_and_input + records)
+    return layout.threads * (lookahead * control_and_input + records) + 16
