@@ -134,7 +134,11 @@ FAULTS = {
         f"{CUDA}/grid/team.cuh", "if (any_nan(sums))", "if (false)", RING_TESTS, "round"
     ),
     "cuda: a grid's ring is emptied a phase early": Fault(
-        f"{CUDA}/grid/ring.cuh", "-2 * turns_of", "-1 * turns_of", RING_TESTS, "round"
+        f"{CUDA}/grid/ring.cuh",
+        "own_word_, -2 * turns_of",
+        "own_word_, -1 * turns_of",
+        RING_TESTS,
+        "round",
     ),
     "cuda: a grid's fences are too rare": Fault(
         f"{CUDA}/grid/ring.cuh",
@@ -165,7 +169,7 @@ FAULTS = {
         "csrc/cuda/ptx.cuh", '"r"(round % 2)', '"r"(0)', CUDA_TESTS, "cluster4"
     ),
     "ptx: a grid releases only to its own block": Fault(
-        "csrc/cuda/ptx.cuh", "red.release.gpu", "red.release.cta", CUDA_TESTS, "grid8"
+        "csrc/cuda/ptx.cuh", "fence.acq_rel.gpu", "fence.acq_rel.cta", RING_TESTS, "round"
     ),
     "conv: missing conjugate": Fault(
         "csrc/cuda/conv/gradients.cuh",
