@@ -56,6 +56,12 @@ def constant_when_traced(function: Callable[..., bool]) -> Callable[..., bool]:
     return function
 
 
+@constant_when_traced
+def exporting() -> bool:
+    """`torch.compiler.is_exporting`, which Dynamo in torch 2.11 takes to be always true."""
+    return torch.compiler.is_exporting()
+
+
 def write_count(tensor: Tensor) -> int | None:
     """How often `tensor` was changed in place. Tensors made in inference mode keep no count."""
     return None if tensor.is_inference() else tensor._version

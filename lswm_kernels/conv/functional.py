@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lswm_kernels._core.checks import check_choice, check_tensor
-from lswm_kernels._core.compat import constant_when_traced, exporting_to_onnx
+from lswm_kernels._core.compat import constant_when_traced, exporting, exporting_to_onnx
 from lswm_kernels._core.dispatch import REFERENCE
 from lswm_kernels._core.tensors import AUTOCAST_DTYPES, any_is_sharded, autocast_dtype, widened
 from lswm_kernels.conv import backends, ops, reference
@@ -102,7 +102,7 @@ def run(call: Call, backend: str | None, channel_major: bool) -> Tensor:
     op = ops.convolution
     if call.resets is not None and not call.u.is_meta:
         # An exported program may run with any length, so its backend finds out who reads them.
-        if torch.compiler.is_exporting() and backend != REFERENCE:
+        if exporting() and backend != REFERENCE:
             op = ops.packed_convolution
         elif not _device_reads_resets(call, backend):
             documents.refuse_capture_of_resets(call.u.device)
