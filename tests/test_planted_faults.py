@@ -133,7 +133,14 @@ FAULTS = {
     "cuda: a grid keeps sums from empty words": Fault(
         f"{CUDA}/grid/team.cuh", "if (any_nan(sums))", "if (false)", RING_TESTS, "round"
     ),
-    "cuda: a grid's ring is emptied a phase early": Fault(
+    "cuda: a grid empties words that are still needed": Fault(
+        f"{CUDA}/grid/ring.cuh",
+        "own_word_, -2 * turns_of",
+        "own_word_, 0 * turns_of",
+        RING_TESTS,
+        "round",
+    ),
+    "cuda: a grid leaves an operand in its ring": Fault(
         f"{CUDA}/grid/ring.cuh",
         "own_word_, -2 * turns_of",
         "own_word_, -1 * turns_of",

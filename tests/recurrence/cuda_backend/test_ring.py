@@ -44,9 +44,13 @@ def small_problem(steps, dtype=bfloat16):
     return random_problem(1, steps, 256, dtype=dtype, scale=1.0)
 
 
-def test_twice_round_the_shortest_ring(shortest_ring):
-    problem = small_problem(9)
-    assert relative_error(forward(problem), problem.exact()["y"]) < torch.finfo(bfloat16).eps
+def test_twice_round_the_shortest_ring(request):
+    """A few stale words would hide in the error, but not beside a ring that never comes round."""
+    problem = random_problem(8, 9, 256, dtype=bfloat16, scale=1.0)
+    expected = forward(problem)
+    assert relative_error(expected, problem.exact()["y"]) < torch.finfo(bfloat16).eps
+    request.getfixturevalue("shortest_ring")
+    assert torch.equal(forward(problem), expected)
 
 
 @pytest.mark.exhaustive
