@@ -115,7 +115,7 @@ FAULTS = {
     ),
     "cuda: gradient crosses a reset": Fault(
         f"{CUDA}/backward.cu",
-        "select(command.resets(), {}, d)",
+        "choose(command.resets(), {}, d)",
         "d",
         COMMON_SUITE,
         "cuda and resets",

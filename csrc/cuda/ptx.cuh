@@ -143,6 +143,15 @@ LSWM_DEVICE u32 round_pair(float low, float high) {
   return pair;
 }
 
+// `first ? a : b`, which the compiler cannot turn into a branch.
+LSWM_DEVICE float select_in_line(bool first, float a, float b) {
+  float result;
+  asm("{ .reg .pred p; setp.ne.u32 p, %3, 0; selp.f32 %0, %1, %2, p; }"
+      : "=f"(result)
+      : "f"(a), "f"(b), "r"(u32{first}));
+  return result;
+}
+
 // Within one unit in the last place. Denormals, in or out, count as zero.
 LSWM_DEVICE float reciprocal(float value) {
   float result;

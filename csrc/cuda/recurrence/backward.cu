@@ -50,6 +50,18 @@ struct IntoCell {
   Command command;
 };
 
+// As `select`. With two features on one block, the compiler would branch, and write slopes twice.
+LSWM_DEVICE State<float> choose(bool first, const State<float>& a, const State<float>& b) {
+  if constexpr (!kControlled || kFeatures == 1 || COOPERATIVE || CLUSTER > 1)
+    return select(first, a, b);
+  const auto pick = [&](float x, float y) { return select_in_line(first, x, y); };
+  return {pick(a.h, b.h), pick(a.c, b.c), pick(a.q, b.q), pick(a.k, b.k), pick(a.v, b.v)};
+}
+
+LSWM_DEVICE State<float> state_before(const Record& earlier, Command command) {
+  return choose(command.resets(), default_state<float>(), earlier.state(false));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     lswm_backward(const BackwardCall call, float clip) {
   Shared& shared = *shared_memory<Shared>();
@@ -138,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       fetch({now.step + 1, now.turn});
       LSWM_EACH_FEATURE(j) {
         const Record& own = into_output[j].record;
-        const float c_before = earlier[j].record.state(command.resets()).c;
+        const float c_before = state_before(earlier[j].record, command).c;
         slopes[j] = cell_slopes(c_before, own[kAf], own[kAi], own[kK], own[kV]);
       }
       tape.write(now, command, kCell,
@@ -171,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       Operands<float> in[kFeatures];
       LSWM_EACH_FEATURE(j) {
         earlier[j] = into_cell[j].earlier;
-        const State<float> before = earlier[j].record.state(command.resets());
+        const State<float> before = state_before(earlier[j].record, command);
         slopes[j] = operand_slopes(into_cell[j].u, before);
         in[j] = operands(into_cell[j].u, before);
       }
@@ -187,9 +199,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       State<float> d{0.0f, into_cell[j].dc};
       const Operands<float> back{r[j][kWf] + r[j][kWi], into_cell[j].back_q, r[j][kWk], r[j][kWv]};
       operands_backward(d, back, slopes[j]);
-      dx[j] = command.holds() ? 0.0f : d.h;
+      dx[j] = choose(command.holds(), {}, d).h;
       if constexpr (kClipped) d = clamped(d, clip);
-      start[j] = select(command.holds(), start[j], select(command.resets(), {}, d));
+      start[j] = choose(command.holds(), start[j], choose(command.resets(), {}, d));
     }
     begin_step({now.step + 1, now.turn});  // past step 0, its results go unused
     LSWM_EACH_FEATURE(j) dxs.write(now, j, dx[j]);
