@@ -20,11 +20,13 @@
 //    used the words that every block sent for the phase after P, in the same turn. A block sends
 //    those after a __syncthreads, which each of its warps reaches only once it holds all its words
 //    of phase P. A read that returned the emptying would therefore keep that very write from being
-//    made, or take a later write that depends on the read itself, which "No Thin Air" forbids.
+//    made, since a reader waits while its word is empty. Nor can a read for step n return a later
+//    lap's operands. It precedes its block's fence (see 4) in some step s <= n + K, the writer's
+//    block acquires that by step s + K <= n + R - 2, and the word is written again no earlier than
+//    in step n + R - 1. "Causality" forbids a read to return a write that it precedes.
 //
-// 4. No read for step n + R or later returns step n's operands. Relaxed accesses alone would allow
-// that, so
-//    every thread runs fence.acq_rel.gpu at the start of each K-th step, with R >= 2 K + 2. The
+// 4. No read for step n + R or later returns step n's operands. Relaxed accesses would allow that,
+//    so every thread runs fence.acq_rel.gpu at the start of each K-th step, with R >= 2 K + 2. The
 //    emptying precedes the start of step n + 2, so it precedes the writer's fence in some step
 //    s <= n + K + 1. After that fence the writer stores a word for the second phase of step s: a
 //    release pattern. In every block some thread reads that word, and then runs the fence of step

@@ -6,6 +6,8 @@
 // A warp multiplies what it loads without looking at it. An empty word is a NaN, which spreads to
 // every sum of its seat, even through a weight of zero. So sums without a NaN prove that all words
 // had arrived. Otherwise the warp multiplies again, in the same order, and waits for each word.
+// This assumes that `mma` gives NaN for a NaN times 0, as IEEE 754 does, and that fp32 arithmetic
+// gives quiet NaNs. The PTX manual spells out neither.
 #pragma once
 
 #include "cuda/recurrence/grid/operands.cuh"
