@@ -66,18 +66,26 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
         for backward in (False, True) if on_gpu or index == 0 else (True,):
             # Two compilations serve all the lengths, and any other change would cost one more.
             compiled = not smoke and (index < 8 if on_gpu else index == 0 and backward)
-            is_headline = backward and (index == 0 or shape == _THREE_PASS)
+            headline = None
+            if backward and not on_gpu:
+                headline = _group(shape)
+            elif backward and (index == 0 or shape == _THREE_PASS):
+                sizes = f"B = {shape.batch}, H = {shape.channels}, L = {shape.length}"
+                headline = Headline(f"fft_conv training, {sizes}", "fft_conv", _RIVALS)
             direction = "forward + backward" if backward else "forward"
             curve = f"B = 64, H = 768, {direction}, against L", shape.length
-            sizes = f"B = {shape.batch}, H = {shape.channels}, L = {shape.length}"
             yield Planned(
                 run.case_name(shape, backward),
                 partial(_case, shape, device, backward, compiled, index == 0 and backward),
                 curve if shape == Shape(64, 768, shape.length, BF16) else None,
-                Headline(f"fft_conv training, {sizes}", "fft_conv", _RIVALS)
-                if is_headline
-                else None,
+                headline,
             )
+
+
+def _group(shape: Shape) -> Headline:
+    """On a CPU, every case counts towards one of two headlines."""
+    label = "filters of 3 or 4 taps" if shape.taps else "filters as long as the row"
+    return Headline(f"fft_conv training, {label}", "fft_conv", (*_RIVALS, "conv1d"))
 
 
 def _case(

@@ -39,17 +39,23 @@ _SHAPES: dict[str, Any] = {
 
 def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
     convolutions, stacks, batch = _SHAPES["smoke" if smoke else device.type]
+    on_gpu = device.type == "cuda"
     for rows, width, lengths in convolutions:
         for length in lengths:
             title = f"LongConv, width {width}, B = {rows}"
             name, curve = f"{title}, L = {length}", (f"{title}, against L", length)
-            headline = Headline(f"Generation with {name}", "decoder", _RIVALS)
-            is_headline = (rows, length) == (convolutions[-1][0], lengths[-1])
+            headline = Headline(
+                f"Generation with {name if on_gpu else 'LongConv'}", "decoder", _RIVALS
+            )
+            is_headline = not on_gpu or (rows, length) == (convolutions[-1][0], lengths[-1])
             prepare = partial(_long_conv, rows, width, length, device)
             yield Planned(name, prepare, curve, headline if is_headline else None)
     for rows, width, layers in stacks:
         name = f"LSWM, width {width}, B = {rows}, {layers} layer{'s' * (layers > 1)}"
-        yield Planned(name, partial(_lswm, rows, width, layers, device))
+        against_cell = (
+            None if on_gpu else Headline("Generation with LSWM", "decoder", ("nn.LSTMCell",))
+        )
+        yield Planned(name, partial(_lswm, rows, width, layers, device), None, against_cell)
     title = "H3Conv, width {1}, B = {0}, L = {2}".format(*batch)
     yield Planned(f"{title}: a request joins", partial(_joining, *batch, device))
     yield Planned(f"{title}: a beam moves", partial(_moving, *batch, device))

@@ -52,7 +52,8 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
     for index, shape in enumerate(_SHAPES[kind]):
         for backward in (True,) if kind == "cuda" and index > 0 else (True, False):
             prepare = partial(_beside_rivals, shape, device, backward)
-            yield Planned(run.case_name(shape, backward), prepare, None, _headline(shape, backward))
+            headline = _headline(shape, backward, grouped=device.type == "cpu")
+            yield Planned(run.case_name(shape, backward), prepare, None, headline)
     builders = {"both ways with lengths": run.both_ways, "with TF32": run.with_tf32}
     for (name, build), sizes in zip(builders.items(), _LAYERS[kind], strict=True):
         if sizes is not None:
@@ -69,13 +70,13 @@ def cases(device: torch.device, smoke: bool) -> Iterator[Planned]:
             yield Planned(f"{shape}, beside built rivals", prepare)
 
 
-def _headline(shape: Shape, backward: bool) -> Headline:
+def _headline(shape: Shape, backward: bool, grouped: bool) -> Headline:
     dtype, rows, _, heads, width = shape
     sizes = f"width {width}" if heads == 1 else f"{heads} heads of {width}"
     work = "training" if backward else "inference"
     label = f"lswm {work}, {sizes}, B = {rows}{', bf16' if dtype == BF16 else ''}"
     rivals = ("nn.LSTM", "nn.GRU", "reference loop", "loop under a CUDA graph")
-    return Headline(label, "lswm", rivals)
+    return Headline(f"lswm {work}" if grouped else label, "lswm", rivals)
 
 
 def _beside_rivals(shape: Shape, device: torch.device, backward: bool = True) -> Case:
