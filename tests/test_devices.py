@@ -27,7 +27,7 @@ RESETS_ON_GPU = "conv/functional.py: run"  # the host sorts the documents for "t
 PARALLEL = "recurrence/schedules/parallel.py: _trial", "recurrence/schedules/parallel.py: _attempt"
 # A kernel's self-test copies its inputs and reads its results, and tuning reads the clock.
 FIRST_USE = "runtime/devices.py: synchronize", "runtime/self_test.py: find_fault"
-FIRST_USE += "recurrence/backends/trial.py: trial", "conv/backends/cuda/trial.py: on_device"
+FIRST_USE += "recurrence/backends/trial.py: _moved", "conv/backends/cuda/trial.py: on_device"
 
 B, T, D = 3, 8, 16
 LENGTHS = [8, 5, 0]

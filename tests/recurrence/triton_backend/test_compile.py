@@ -13,7 +13,7 @@ import triton
 
 from lswm_kernels.recurrence.backends import triton as backend
 from lswm_kernels.recurrence.backends.contract import Backward, Forward
-from lswm_kernels.recurrence.backends.triton import launch
+from lswm_kernels.recurrence.backends.tape import Tape
 from lswm_kernels.recurrence.backends.triton.kernels.forward import lswm_forward
 from lswm_kernels.recurrence.backends.triton.plan import Tiling, plan
 from tests.harness.cuda_compile import mix
@@ -34,7 +34,7 @@ def sweeps(limits, kind, rows, steps, width, *, options=False):
     grad_clip = 1.0 if options else None
     torch.set_float32_matmul_precision("high" if kind == "tf32" else "highest")
     try:
-        with compile_for(limits) as launches, mock.patch.object(backend.Tape, "gradients") as gemms:
+        with compile_for(limits) as launches, mock.patch.object(Tape, "gradients") as gemms:
             gemms.return_value = weight, bias
             backend.forward(Forward(x, weight, bias, state, control, x, saved))
             backend.backward(Backward(saved, weight, bias, state, state, control, x, x, grad_clip))
@@ -62,7 +62,7 @@ def tensor_core_loops(launched):
 def check(limits, kind, rows, width):
     arithmetic = "16-bit" if kind in NARROW else kind
     chosen = plan(limits, arithmetic, rows, 1, width)
-    with mock.patch.object(launch, "plan", lambda *shape: chosen):  # without allocating the rows
+    with mock.patch.object(backend.plan, "plan", lambda *_: chosen):  # without allocating the rows
         launches = sweeps(limits, kind, 1, 2, width, options=True)
     for each in launches:
         metadata, assembly = each.kernel.metadata, each.assembly

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from lswm_kernels.recurrence.backends import triton as backend
 from lswm_kernels.recurrence.backends.contract import Backward, Forward
-from lswm_kernels.recurrence.backends.triton import launch
+from lswm_kernels.recurrence.backends.tape import Tape
 from lswm_kernels.recurrence.backends.triton.plan import Plan, Tiling, candidates
 from tests.harness.cuda_compile import mix
 from tests.harness.targets import H100
@@ -71,8 +71,8 @@ def compiled(kernel, *, rows=1, heads=1, width=16, offset=0, optional=True):
     control = None if kernel.plain else empty(rows, 2, dtype=torch.uint8, offset=offset)
     with (
         compile_for(H100) as launches,
-        mock.patch.object(launch, "plan", lambda *shape: Plan(kernel.tiling, 1, 1)),
-        mock.patch.object(backend.Tape, "gradients", lambda *call: ()),
+        mock.patch.object(backend.plan, "plan", lambda *shape: Plan(kernel.tiling, 1, 1)),
+        mock.patch.object(Tape, "gradients", lambda *call: ()),
     ):
         if kernel.direction == "forward":
             given = (control, x, saved) if optional else ()
