@@ -18,24 +18,35 @@ _HEADING = "# API reference\n\nMade from the docstrings by `python docs/make_ref
 def page() -> str:
     public = {name: getattr(lswm_kernels, name) for name in lswm_kernels.__all__}
     public |= {f"models.{name}": getattr(models, name) for name in models.__all__}
-    names = sorted(public, key=str.lower)
-    # Anchors ignore case, so `lswm` gets the second one of its name.
-    anchors = {name: name.lower().replace(".", "") for name in names} | {"lswm": "lswm-1"}
-    contents = ", ".join(f"[`{name}`](#{anchors[name]})" for name in names)
-    entries = [part for name in names for part in _entry(name, public[name])]
+    names = sorted(public, key=lambda name: (name != "Decoder", name.lower()))  # a base class first
+    contents = ", ".join(f"[`{name}`](#{_anchor(name)})" for name in names)
+    described: dict[Any, str] = {}  # a method that several classes share stands under the first
+    entries = [part for name in names for part in _entry(name, public[name], described)]
     glossary = PAGE.read_text("utf-8").partition(_GLOSSARY)[2]
     return "\n".join([_HEADING, contents + "\n", *entries, _GLOSSARY + glossary])
 
 
-def _entry(name: str, public: Any) -> Iterator[str]:
+def _entry(name: str, public: Any, described: dict[Any, str]) -> Iterator[str]:
     yield f"## `{name}`\n\n{_description(name, public)}"
     if not inspect.isclass(public):
         return
     ours = [base for base in public.__mro__ if base.__module__.startswith("lswm_kernels")]
+    shared = []
     for member in sorted({member for base in ours for member in vars(base)}):
-        method = getattr(public, member)
-        if not member.startswith("_") and inspect.isroutine(method) and method.__doc__:
-            yield f"### `{name}.{member}`\n\n{_description(member, method)}"
+        method, title = getattr(public, member), f"{name}.{member}"
+        if member.startswith("_") or not inspect.isroutine(method) or not method.__doc__:
+            continue
+        if (first := described.setdefault(method, title)) == title:
+            yield f"### `{title}`\n\n{_description(member, method)}"
+        else:
+            shared.append(f"[`{member}`](#{_anchor(first)})")
+    if shared:
+        yield f"`{name}` also has {', '.join(shared)}.\n"
+
+
+def _anchor(title: str) -> str:
+    """Anchors ignore case, so `lswm` gets the second one of its name."""
+    return "lswm-1" if title == "lswm" else title.lower().replace(".", "")
 
 
 def _description(name: str, public: Any) -> str:

@@ -11,7 +11,7 @@ from lswm_kernels.recurrence.layers.encoder import LSWMEncoder
 from lswm_kernels.recurrence.schedules.parallel import ParallelReport, parallel_reports
 from lswm_kernels.recurrence.state import LSWMState
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "LSWM",
