@@ -79,7 +79,6 @@ class LSWMForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin
     config_class = LSWMConfig
     supports_gradient_checkpointing = True
     _no_split_modules = ("Block",)
-    _is_stateful = True  # a decoder cannot take a token back, as assisted generation would ask
 
     def __init__(self, config: LSWMConfig) -> None:
         super().__init__(config)

@@ -172,3 +172,28 @@ def test_arguments_that_would_be_ignored_are_refused(model):
         model(tokens, resets=tokens == 5)
     with pytest.raises(ValueError, match="attention_mask must have shape"):
         model(tokens, torch.ones(1, 9))
+
+
+def test_generate_scores_its_tokens_as_one_forward_does(model):
+    inputs = left_padded()
+    made = model.generate(
+        **inputs, max_new_tokens=5, return_dict_in_generate=True, output_logits=True
+    )
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 5), value=1)
+    expected = model(made.sequences, mask).logits[:, 7:-1]
+    assert relative_error(torch.stack(made.logits, 1), expected) < 1e-6  # it keeps them in fp32
+
+
+def test_generate_needs_no_prompt_and_stops_rows_apart(model):
+    whole = model.generate(**left_padded(), max_new_tokens=6)
+    unprompted = model.generate(bos_token_id=9, max_new_tokens=6)
+    assert torch.equal(unprompted[0, 1:], whole[2, 8:])
+    end = whole[0, 9].item()
+    stopped = model.generate(**left_padded(), max_new_tokens=6, eos_token_id=end)[:, 8:]
+    ended = torch.nn.functional.pad(whole[:, 8:-1] == end, (1, 0)).cumsum(1) > 0
+    assert torch.equal(stopped, whole[:, 8:].masked_fill(ended, 0)[:, : stopped.shape[1]])
+
+
+def test_assisted_generation_is_refused(model):
+    with pytest.raises(RuntimeError, match="Assisted decoding"):
+        model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=3, assistant_model=model)
