@@ -12,6 +12,7 @@ from torch import Tensor
 from lswm_kernels._core.checks import check_tensor
 from lswm_kernels._core.compat import register_named_tuple, stack
 from lswm_kernels._core.lengths import upload
+from lswm_kernels._core.tensors import is_plain
 from lswm_kernels.recurrence.reference import DEFAULT_STATE
 
 
@@ -109,7 +110,7 @@ def stacked(
 
 def unstacked(state: Tensor) -> LSWMState:
     """[..., 5, D] -> five contiguous fields [..., D] that can be changed or detached in place."""
-    if type(state) is not Tensor or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not is_plain(state):  # vmap lacks unbind_copy in torch 2.11
         fields = [state.select(state.dim() - 2, index) for index in range(5)]
         return LSWMState(*[field.clone(memory_format=torch.contiguous_format) for field in fields])
     return LSWMState(*torch.unbind_copy(state, -2))  # type: ignore[func-returns-value, misc]
