@@ -110,7 +110,7 @@ def stacked(
 
 def unstacked(state: Tensor) -> LSWMState:
     """[..., 5, D] -> five contiguous fields [..., D] that can be changed or detached in place."""
-    if torch.compiler.is_compiling() or not is_plain(state):  # vmap lacks unbind_copy in torch 2.11
+    if not is_plain(state):  # vmap lacks unbind_copy in torch 2.11
         fields = [state.select(state.dim() - 2, index) for index in range(5)]
         return LSWMState(*[field.clone(memory_format=torch.contiguous_format) for field in fields])
     return LSWMState(*torch.unbind_copy(state, -2))  # type: ignore[func-returns-value, misc]
