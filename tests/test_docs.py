@@ -28,7 +28,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_example_scripts_run(script, tmp_path, monkeypatch):
     """Each asserts its own result."""
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(script, run_name="__main__")
+    runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
