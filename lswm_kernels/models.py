@@ -11,15 +11,13 @@ from lswm_kernels import LSWM, H3Conv, LongConv
 from lswm_kernels._core.checks import check_choice, check_count, check_tensor
 from lswm_kernels._core.decoder import Decoder, Slots, refuse_dtensor, without_paused
 from lswm_kernels._core.decoder_weights import copied, frozen
-from lswm_kernels._core.lengths import checked_lengths, padding_mask, upload
-from lswm_kernels._core.tensors import is_split
+from lswm_kernels._core.lengths import Lengths, checked_lengths, padding_mask, upload
+from lswm_kernels._core.tensors import is_split, widened
 
 __all__ = ["Block", "LanguageDecoder", "LanguageModel"]
 
 MIXERS = ("lswm", "longconv", "h3")
 _TOKENS = (torch.int64, torch.int32)
-
-Lengths = Tensor | Sequence[int] | None
 
 
 class Block(nn.Module):
@@ -236,7 +234,6 @@ class LanguageDecoder(nn.Module):
         for _ in range(count):
             logits = self(drawn[-1]) if drawn else self.prefill(prompt)[:, -1]
             # With Gumbel noise added, the largest logit is a draw from the softmax.
-            wide = torch.promote_types(logits.dtype, torch.float32)
-            noise = -torch.empty_like(logits, dtype=wide).exponential_().log()
+            noise = -torch.empty_like(widened(logits)).exponential_().log()
             drawn.append((logits + temperature * noise).argmax(1))
         return torch.stack(drawn, 1)

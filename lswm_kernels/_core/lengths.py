@@ -12,6 +12,8 @@ from lswm_kernels._core.compat import assert_on_device, exporting_to_onnx
 from lswm_kernels._core.ops import define
 from lswm_kernels.runtime import devices
 
+Lengths = Tensor | Sequence[int] | None
+
 
 def lengths_tensor(lengths: Tensor | Sequence[int], rows: int) -> Tensor:
     """`lengths` as integers [rows], on the device where they are. Their values are not read."""

@@ -11,7 +11,7 @@ from lswm_kernels._core.checks import check_choice, check_count, check_layer_inp
 from lswm_kernels._core.constants import Entries, WithConstants
 from lswm_kernels._core.decoder import Decoder
 from lswm_kernels._core.decoder_weights import frozen, reading
-from lswm_kernels._core.lengths import checked_lengths
+from lswm_kernels._core.lengths import Lengths, checked_lengths
 from lswm_kernels._core.tensors import is_split, without_autocast
 from lswm_kernels.conv import backends, migrations
 from lswm_kernels.conv.functional import check_resets
@@ -21,8 +21,6 @@ from lswm_kernels.conv.layers.convolution import Convolution, Run
 from lswm_kernels.conv.layers.kernels import Kernel
 from lswm_kernels.conv.layers.options import ConvOptions
 from lswm_kernels.conv.stream import Stream, without_padding
-
-Lengths = Tensor | Sequence[int] | None
 
 
 class ConvLayer(WithConstants):
